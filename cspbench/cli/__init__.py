@@ -1,0 +1,31 @@
+"""The `cspbench` command: each subcommand parses, calls the library and prints."""
+
+import sys
+
+import typer
+
+from cspbench.cli.console import say
+from cspbench.errors import RunError, UserError
+
+app = typer.Typer(
+    help="A benchmark harness for continual text-to-SQL parsing.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _group() -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app()
+    except UserError as error:
+        say(f"Error: {error}")
+        sys.exit(2)
+    except (RunError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(1)

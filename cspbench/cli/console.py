@@ -1,0 +1,12 @@
+"""Results go to standard output and progress to standard error."""
+
+from rich.console import Console
+
+# Markup is off so that names, paths and SQL are printed as they are.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(message: str) -> None:
+    """Tell the user something. Lines are not broken, so paths and commands can be copied."""
+    err.print(message, soft_wrap=True)

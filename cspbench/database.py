@@ -1,0 +1,42 @@
+"""A database: its schema, and the SQLite file that holds its rows."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: tuple[str, ...]
+    types: tuple[str, ...]
+    """For each column, "number", "text", or another of Spider's type names."""
+
+
+@dataclass(frozen=True)
+class ForeignKey:
+    table: str
+    column: str
+    target_table: str
+    target_column: str
+
+
+@dataclass(frozen=True)
+class Database:
+    id: str
+    tables: tuple[Table, ...] = field(repr=False)
+    foreign_keys: tuple[ForeignKey, ...] = field(default=(), repr=False)
+    path: Path | None = None
+    """None when the rows are not on this machine: such questions get no execution verdict."""
+    rules: Literal["spider", "wikisql"] = "spider"
+    """Whose conventions its queries are scored by."""
+
+    def describe(self) -> str:
+        """The whole schema, in the format of the published streams."""
+        if self.rules == "wikisql":
+            return ", ".join(self.tables[0].columns)
+        return "; ".join(f"{table.name}: {', '.join(table.columns)}" for table in self.tables)
+
+    def input_for(self, question: str) -> str:
+        """What a parser reads when it is shown the whole schema."""
+        return f"{self.describe()} | {question}"

@@ -1,0 +1,21 @@
+"""Failures that are explained to the user in one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """The user's mistake: the command exits with status 2."""
+
+
+class RunError(Exception):
+    """A failure whose cause and remedy are known: the command exits with status 1."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that does not exist, with the nearest ones that do."""
+    names = sorted(known)
+    near = [other for other in names if other.endswith(f".{name}")]
+    near = near or get_close_matches(name, names, n=1)
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(names)}."
+    return UserError(f"Unknown {kind} {name!r}. {hint}")

@@ -1,0 +1,74 @@
+"""Finds the installed methods, streams and data sources."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from cspbench import hooks
+from cspbench.errors import unknown
+
+if TYPE_CHECKING:
+    from cspbench.data import Source
+    from cspbench.method import Method
+    from cspbench.stream import Stream
+
+
+@dataclass
+class Registry:
+    methods: dict[str, type[Method]] = field(default_factory=dict)
+    streams: dict[str, Stream] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why each plugin that was left out could not be loaded."""
+
+    def method(self, name: str) -> type[Method]:
+        if name not in self.methods:
+            raise unknown("method", name, self.methods)
+        return self.methods[name]
+
+    def stream(self, name: str) -> Stream:
+        if name not in self.streams:
+            raise unknown("stream", name, self.streams)
+        return self.streams[name]
+
+    def add(self, plugin: object) -> None:
+        """Register all that a plugin offers, or none of it."""
+        manager = pluggy.PluginManager("cspbench")
+        manager.add_hookspecs(hooks)
+        manager.register(plugin)
+        manager.check_pending()
+        offers: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            (self.methods, _by_name(manager.hook.cspbench_methods())),
+            (self.streams, _by_name(manager.hook.cspbench_streams())),
+            (self.sources, _by_name(manager.hook.cspbench_sources())),
+        ]
+        for known, offered in offers:
+            if taken := known.keys() & offered.keys():
+                raise ValueError(f"another plugin already has the name {min(taken)!r}")
+        for known, offered in offers:
+            known.update(offered)
+
+
+def _by_name(results: list[Any]) -> dict[str, Any]:
+    return {item.name: item for items in results for item in items}
+
+
+def _ours_first(entry: EntryPoint) -> tuple[bool, str]:
+    return entry.dist is None or entry.dist.name != "cspbench", entry.name
+
+
+@cache
+def installed() -> Registry:
+    """Everything in the `cspbench` entry-point group. A broken plugin stops no other."""
+    registry = Registry()
+    for entry in sorted(entry_points(group="cspbench"), key=_ours_first):
+        try:
+            registry.add(entry.load())
+        except (Exception, SystemExit) as error:
+            registry.failures[entry.name] = f"{type(error).__name__}: {error}"
+    return registry
