@@ -1,0 +1,6 @@
+"""Verdicts on predictions: the official ones, and the right ones."""
+
+from cspbench.scoring.scorer import SCORES, VERSION, GoldStatus, Scorer, Verdict
+from cspbench.scoring.sql_text import canonical
+
+__all__ = ["SCORES", "VERSION", "GoldStatus", "Scorer", "Verdict", "canonical"]

@@ -1,0 +1,34 @@
+"""What one query may use. Predictions are untrusted text; docs/scoring.md lists these limits."""
+
+from typing import NamedTuple
+
+MAX_CHARACTERS = 100_000
+MAX_NESTING = 50
+"""SELECTs inside one another, or in one chain of set operators."""
+MAX_EXPRESSION_DEPTH = 200
+MAX_PATTERN_BYTES = 1_000
+MAX_VALUE_BYTES = 1_000_000
+MAX_ROWS = 1_000_000
+MAX_RESULT_BYTES = 256_000_000
+MAX_SQLITE_BYTES = 512_000_000
+MAX_OPEN_DATABASES = 64
+
+
+class Effort(NamedTuple):
+    steps: int
+    """Instructions of SQLite's virtual machine: the same however busy the computer is."""
+    seconds: float
+    """Processor time, which stops a query whose few steps are each slow."""
+
+
+GOLD_EFFORT = Effort(steps=1_000_000_000, seconds=30)
+PREDICTION_EFFORT = Effort(steps=100_000_000, seconds=5)
+GOLD_MULTIPLE = 10
+
+
+def prediction_effort(gold: Effort) -> Effort:
+    """What a prediction may spend, given what gold spent: more on a database that needs more."""
+    return Effort(
+        max(PREDICTION_EFFORT.steps, GOLD_MULTIPLE * gold.steps),
+        max(PREDICTION_EFFORT.seconds, GOLD_MULTIPLE * gold.seconds),
+    )

@@ -1,0 +1,126 @@
+"""The four scores of a prediction."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
+
+from cspbench.database import Database
+from cspbench.scoring import limits, ties
+from cspbench.scoring.comparison import same_by_original_rules, same_rows
+from cspbench.scoring.dialects import Dialect, Reading, dialect_of
+from cspbench.scoring.exact_match import exact_match
+from cspbench.scoring.hardness import hardness
+from cspbench.scoring.sandbox import Result, Sandbox
+
+SCORES = ("em", "ex", "em_paper", "ex_paper")
+VERSION = 1
+"""Goes up whenever a verdict can change."""
+
+GoldStatus = Literal["rows", "empty", "fails", "absent"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """None means that gold or its database rules a score out, whatever the prediction."""
+
+    em: bool | None
+    ex: bool | None
+    em_paper: bool | None
+    ex_paper: bool | None
+    hardness: str | None
+
+
+class Scorer:
+    """Judges predictions. Each gold query is parsed and run once, so keep one for a whole run."""
+
+    def __init__(self) -> None:
+        self._sandbox = Sandbox()
+        self._dialects: dict[Database, Dialect] = {}
+        self._golds: dict[tuple[Database, str], _Gold] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def score(self, database: Database, gold: str, prediction: str) -> Verdict:
+        return self._gold(database, gold).judge(prediction)
+
+    def gold_status(self, database: Database, gold: str) -> GoldStatus:
+        """Whether gold returns rows, returns none, does not run, or has no database to run on."""
+        if database.path is None:
+            return "absent"
+        result = self._gold(database, gold).result
+        if result is None:
+            return "fails"
+        return "rows" if result.rows else "empty"
+
+    def _gold(self, database: Database, sql: str) -> "_Gold":
+        if gold := self._golds.get((database, sql)):
+            return gold
+        if database not in self._dialects:
+            self._dialects[database] = dialect_of(database)
+        gold = _Gold(sql, database, self._dialects[database], self._sandbox)
+        self._golds[database, sql] = gold
+        return gold
+
+
+class _Gold:
+    """One gold query, and all that has been worked out about it."""
+
+    def __init__(self, sql: str, database: Database, dialect: Dialect, sandbox: Sandbox) -> None:
+        self._path = database.path
+        self._dialect = dialect
+        self._sandbox = sandbox
+        self._reading = dialect.read(sql)
+        self._verdicts: dict[str, Verdict] = {}
+
+    @cached_property
+    def result(self) -> Result | None:
+        return self._run_trusted(self._reading.sql)
+
+    def judge(self, prediction: str) -> Verdict:
+        if prediction not in self._verdicts:
+            gold, predicted = self._reading, self._dialect.read(prediction)
+            ex, ex_paper = self._execution_scores(predicted)
+            self._verdicts[prediction] = Verdict(
+                em=exact_match(gold.query, predicted.query) if gold.query else None,
+                ex=ex,
+                # The papers count gold that they cannot parse or run as a wrong answer.
+                em_paper=bool(gold.paper_query)
+                and exact_match(gold.paper_query, predicted.paper_query),
+                ex_paper=ex_paper,
+                hardness=hardness(gold.query) if gold.query else None,
+            )
+        return self._verdicts[prediction]
+
+    def _execution_scores(self, predicted: Reading) -> tuple[bool | None, bool | None]:
+        if self._path is None:
+            return None, None
+        gold, wanted = self._reading, self.result
+        if wanted is None:
+            return None, False
+        got: Result | None = wanted
+        if predicted.sql != gold.sql:
+            effort = limits.prediction_effort(wanted.spent)
+            got = self._sandbox.run(self._path, predicted.sql, effort, max_rows=len(wanted.rows))
+        if got is None:
+            return False, False
+        ex = same_rows(wanted, got) and self._in_order(wanted, got)
+        if gold.paper_query is None or predicted.paper_query is None:
+            return ex, False
+        return ex, same_by_original_rules(wanted, gold.paper_query, got, predicted.paper_query)
+
+    def _in_order(self, wanted: Result, got: Result) -> bool:
+        return wanted.rows == got.rows or not self._ranks or same_rows(wanted, got, self._ranks)
+
+    @cached_property
+    def _ranks(self) -> list[int] | None:
+        return self.result and ties.ranks(self._reading.sql, self.result, self._run_trusted)
+
+    def _run_trusted(self, sql: str) -> Result | None:
+        return self._path and self._sandbox.run(self._path, sql, limits.GOLD_EFFORT)

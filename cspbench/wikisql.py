@@ -1,0 +1,139 @@
+"""WikiSQL's conventions: how its queries are spelled, and how its engine holds values.
+
+As published, a query is not valid SQL: `SELECT Miles_(km) FROM 1-10-2 WHERE Report = "report"`.
+Its valid spelling is `SELECT "Miles_(km)" FROM data WHERE Report = 'report'`.
+"""
+
+import math
+import re
+import sqlite3
+from contextlib import closing, suppress
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from cspbench.database import Database
+
+TABLE = "data"
+COMPARISONS = frozenset({"=", "==", "!=", "<>", "<", "<=", ">", ">=", "like"})
+
+_NUMBER = re.compile(r"[-+]?\d*\.\d+|\d+")
+_LETTER = r"[\w$\x80-\U0010ffff]"
+_QUOTED_NAME = r'"(?:[^"]|"")*+"|`[^`]*+`|\[[^\[\]]*+\]'
+
+
+class Piece(NamedTuple):
+    """One token of a query, whichever way it was spelled."""
+
+    kind: Literal["column", "value", "table", "other"]
+    text: str
+    """A column as the schema names it, a value without its quotes, or else as written."""
+    gap: str
+    """The spaces and comments before it."""
+
+
+def stored(value: object, column_type: str) -> str | float:
+    """A cell or a condition's value as WikiSQL's engine holds it."""
+    text = str(value).lower()
+    if column_type != "number":
+        return text
+    for candidate in (text.replace(",", ""), *_NUMBER.findall(text)[:1]):
+        with suppress(ValueError):
+            if math.isfinite(number := float(candidate)):
+                return number
+    return text
+
+
+def to_sqlite(query: str, database: Database) -> str:
+    """The query as valid SQLite on the table `data`, changed as little as possible."""
+    return "".join(piece.gap + spelled(piece) for piece in pieces(query, database))
+
+
+def spelled(piece: Piece) -> str:
+    """The piece as SQLite needs it."""
+    if piece.kind == "table":
+        return TABLE
+    if piece.kind == "value":
+        return _quoted(piece.text, "'")
+    if piece.kind == "column" and _needs_quotes(piece.text):
+        return _quoted(piece.text, '"')
+    return piece.text
+
+
+def pieces(query: str, database: Database) -> list[Piece]:
+    """Split any text into columns, values, table names and the rest."""
+    names = database.tables[0].columns
+    columns = {name.lower(): name for name in reversed(names)}
+    own_tables = {
+        name.lower() for name in re.findall(r"(?i)\b(\w++)\s*+(?:\([^()]*+\)\s*+)?AS\s*+\(", query)
+    }
+    found: list[Piece] = []
+    written = ["", ""]
+    for match in _lexer(names).finditer(query.strip()):
+        gap, text = match["gap"], match["token"]
+        if not text:
+            break
+        bare = _unquoted(text) if match["string"] or match["quoted"] else text
+        column = columns.get(bare.lower().replace(" ", "_"))
+        if match["string"] or (text[0] == '"' and match["quoted"] and _is_value(text, written)):
+            found.append(Piece("value", bare, gap))
+        elif _expects_table(found) and text != "(" and bare.lower() not in own_tables:
+            found.append(Piece("table", bare, gap))
+        elif column and (match["quoted"] or match["odd"] or not _needs_quotes(column)):
+            found.append(Piece("column", column, gap))
+        else:
+            found.append(Piece("other", text, gap))
+        written.append(text)
+    return found
+
+
+def _is_value(text: str, written: list[str]) -> bool:
+    """Double quotes after a comparison hold a value, unless it compares two quoted names."""
+    left, operator = written[-2:]
+    quoted_names = left.startswith('"') and left.lower() != text.lower()
+    return operator.lower() in COMPARISONS and not quoted_names
+
+
+def _expects_table(found: list[Piece]) -> bool:
+    words = [piece.text.lower() for piece in found[-2:] if piece.kind == "other"]
+    after_keyword = bool(found) and found[-1].kind == "other" and words[-1] in ("from", "join")
+    return after_keyword and words != ["distinct", "from"]
+
+
+@lru_cache(maxsize=1024)
+def _lexer(columns: tuple[str, ...]) -> re.Pattern[str]:
+    # A name such as `From` or `2010` is a column only where nothing else would make sense.
+    odd_names = [
+        re.escape(name) + (r"(?=\s*(?:FROM\b|[=<>)]))" if name.isalnum() else "")
+        for name in sorted(columns, key=len, reverse=True)
+        if name and _needs_quotes(name)
+    ]
+    return re.compile(
+        rf"""(?P<gap>(?:\s|--[^\n]*|/\*.*?(?:\*/|\Z))*+)
+        (?P<token>
+            (?P<odd>(?:{"|".join(odd_names) or "(?!)"})(?!\w))
+          | (?P<string>'(?:[^']|'')*+')
+          | (?P<quoted>{_QUOTED_NAME})
+          | (?:(?<=FROM\s)|(?<=JOIN\s))\w[\w-]*
+          | \w*\d-\d+-\d+ | {_LETTER}+ | [<>=!]+ | . | \Z
+        )""",
+        re.VERBOSE | re.IGNORECASE | re.DOTALL,
+    )
+
+
+@lru_cache(maxsize=16384)
+def _needs_quotes(name: str) -> bool:
+    if not re.fullmatch(rf"(?![\d$]){_LETTER}+", name):
+        return True
+    # Only SQLite knows which of its keywords may also be names.
+    probe = f"SELECT {name} FROM (SELECT 7 AS [{name}]) WHERE {name} = 7"
+    with closing(sqlite3.connect(":memory:")) as connection, suppress(sqlite3.Error):
+        return connection.execute(probe).fetchall() != [(7,)]
+    return True
+
+
+def _quoted(text: str, mark: str) -> str:
+    return mark + text.replace(mark, mark * 2) + mark
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1].replace(text[-1] * 2, text[-1])
