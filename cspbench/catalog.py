@@ -3,10 +3,11 @@
 import json
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from cspbench import wikisql
 from cspbench.database import Database, ForeignKey, Table
 from cspbench.errors import UserError
 from cspbench.files import home
@@ -14,7 +15,6 @@ from cspbench.rows import read_text
 
 DATA_FORMAT = 1
 MANIFEST = "source.json"
-_WIKISQL_TABLE = "data"
 # Spider's type names, each with the words that give it away in a declared SQLite type.
 _TYPE_WORDS = {
     "text": ("char", "text", "clob"),
@@ -46,15 +46,26 @@ def read_database(path: Path) -> Database:
     """The schema of a SQLite file, which is left untouched."""
     if not path.is_file():
         raise UserError(f"There is no database file {path}.")
-    try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
-            tables = tuple(_tables(connection))
-            foreign_keys = tuple(_foreign_keys(connection, tables))
-    except sqlite3.Error as error:
-        raise UserError(f"{path} cannot be read as a SQLite database: {error}.") from None
+    with open_read_only(path) as connection:
+        tables = tuple(_tables(connection))
+        foreign_keys = tuple(_foreign_keys(connection, tables))
     if not tables:
         raise UserError(f"The database {path} has no tables.")
     return Database(path.stem, tables, foreign_keys, path.resolve())
+
+
+@contextmanager
+def open_read_only(path: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
+            yield connection
+    except sqlite3.Error as error:
+        raise UserError(f"{path} cannot be read as a SQLite database: {error}.") from None
+
+
+def quoted(name: str) -> str:
+    """A table's or column's name as it is safely written in SQL."""
+    return '"' + name.replace('"', '""') + '"'
 
 
 def database_file(folder: Path, database_id: str) -> Path:
@@ -101,7 +112,7 @@ def _from_entry(entry: Mapping[str, Any], folder: Path | None) -> Database:
     types = types[len(types) - len(typed) :]
     if not names:  # A WikiSQL table has no name.
         headers = tuple(header.replace(" ", "_") for _, header in typed)
-        table = Table(_WIKISQL_TABLE, headers, tuple(types))
+        table = Table(wikisql.TABLE, headers, tuple(types))
         return Database(entry["db_id"], (table,), path=path, rules="wikisql")
     tables = tuple(
         Table(

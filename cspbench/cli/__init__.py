@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from cspbench.cli import data, listing
 from cspbench.cli.console import say
 from cspbench.errors import RunError, UserError
 
@@ -13,6 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(listing.streams)
+app.add_typer(data.app, name="data")
 
 
 @app.callback()

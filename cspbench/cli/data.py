@@ -1,0 +1,155 @@
+"""`cspbench data`: get the public data, audit a stream, and build streams of one's own."""
+
+import json
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from cspbench.catalog import data_home, imported_folder
+from cspbench.cli.console import out, say
+from cspbench.cli.listing import report_failures
+from cspbench.data import ensure, find_stream
+from cspbench.plugins import installed
+from cspbench.stream import Splits
+
+app = typer.Typer(help="Get data, audit a stream, or build one.", no_args_is_help=True)
+
+_FEW_ROWS = 20
+
+
+class By(StrEnum):
+    database = "database"
+    skill = "skill"
+
+
+@app.command()
+def fetch(
+    sources: Annotated[list[str] | None, typer.Argument(help="By default, all of them.")] = None,
+) -> None:
+    """Download and import the data sets that are missing."""
+    report_failures()
+    ensure(sources or installed().sources)
+    _show_sources()
+
+
+@app.command("import")
+def import_(
+    paths: Annotated[list[Path], typer.Argument(help="Archives, or the folders they unpack to.")],
+) -> None:
+    """Import copies of the data sets, each recognised by its content."""
+    from cspbench.data.importing import import_paths
+
+    report_failures()
+    import_paths(paths, list(installed().sources.values()), say)
+    _show_sources()
+
+
+@app.command()
+def audit(
+    stream: Annotated[str, typer.Argument(help="A stream's name, or a folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print every row id, as JSON.")] = False,
+) -> None:
+    """Count the test rows that are leaked, unanswerable or hard to judge."""
+    from cspbench.data import audit as auditing
+
+    report_failures()
+    found = find_stream(stream)
+    ensure(found.sources)
+    tasks = found.load()
+    findings = auditing.audit(tasks)
+    if as_json:
+        report = {
+            "stream": found.name,
+            "tasks": [{"name": task.name, **_sizes(task)} for task in tasks],
+            "counts": {finding.key: len(finding.rows) for finding in findings},
+            "rows": {finding.key: [row.id for row in finding.rows] for finding in findings},
+        }
+        print(json.dumps(report, indent=2))
+        return
+    _show_tasks(tasks)
+    table = Table("", box=None, pad_edge=False)
+    table.add_column(found.name, justify="right")
+    for finding in findings:
+        table.add_row(finding.label, f"{len(finding.rows):,}")
+    out.print()
+    out.print(table)
+    for finding in findings:
+        if 0 < len(finding.rows) <= _FEW_ROWS and len(finding.rows) < len(findings[0].rows):
+            out.print(f"\n{finding.label}:")
+            for row in finding.rows:
+                out.print(f"  {row.id}  {row.database.id}  {row.sql}", soft_wrap=True)
+
+
+@app.command()
+def build(
+    dataset: Annotated[
+        list[Path],
+        typer.Argument(
+            help="Files of rows with db_id, question and query, a folder of such files, "
+            "or the name of an imported source."
+        ),
+    ],
+    folder: Annotated[Path, typer.Option("--out", help="The stream's folder, to be made.")],
+    by: Annotated[By, typer.Option(help="What changes from task to task.")] = By.database,
+    tasks: Annotated[
+        int | None, typer.Option(help="By default 10, or one for each database or skill if fewer.")
+    ] = None,
+    seed: int = 0,
+    unlabelled: Annotated[
+        float, typer.Option(metavar="FRACTION", help="Withhold the SQL of this share of training.")
+    ] = 0.0,
+    db: Annotated[
+        Path | None, typer.Option(help="The SQLite files' folder, if it is not beside the rows.")
+    ] = None,
+    all_databases: Annotated[
+        bool, typer.Option("--all-databases", help="By skill, keep databases that a task lacks.")
+    ] = False,
+) -> None:
+    """Split a Spider-format data set into a folder for --stream."""
+    from cspbench.data import build as building
+    from cspbench.data.dataset import read_dataset, write_folder
+
+    plan = building.Plan(
+        by=by.value, tasks=tasks, seed=seed, unlabelled=unlabelled, all_databases=all_databases
+    )
+    data = read_dataset(dataset, db)
+    say(f"Read {len(data.examples):,} rows from {', '.join(file.name for file in data.files)}.")
+    if data.absent:
+        names = ", ".join(sorted(data.absent))
+        say(f"Left out {data.absent.total():,} more, whose databases have no SQLite file: {names}.")
+    built = building.build(data.examples, plan)
+    if dropped := len(data.examples) - sum(len([*task.rows()]) for task in built):
+        say(f"Left out {dropped:,} on databases that some task lacks. --all-databases keeps them.")
+    write_folder(built, folder)
+    _show_tasks(built)
+    say(f"Wrote {folder}. Pass it to `cspbench run` as --stream.")
+
+
+def _show_sources() -> None:
+    out.print(f"In {data_home()}:", soft_wrap=True)
+    for source in installed().sources.values():
+        state = "imported" if imported_folder(source.name) else f"missing ({source.address})"
+        out.print(f"  {source.name}: {state}", soft_wrap=True)
+
+
+def _sizes(task: Splits) -> dict[str, int]:
+    return {
+        "databases": len({row.database.id for row in task.rows()}),
+        "train": len(task.train),
+        "dev": len(task.dev),
+        "test": len(task.test),
+        "unlabelled": len(task.unlabelled),
+    }
+
+
+def _show_tasks(tasks: Sequence[Splits]) -> None:
+    table = Table("Task", box=None, pad_edge=False)
+    for name in _sizes(tasks[0]):
+        table.add_column(name.capitalize(), justify="right")
+    for task in tasks:
+        table.add_row(task.name, *(f"{size:,}" for size in _sizes(task).values()))
+    out.print(table)

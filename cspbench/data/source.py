@@ -1,0 +1,67 @@
+"""What a plugin says about a data set, so that the harness can download and import it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from cspbench.catalog import imported_folder
+from cspbench.errors import UserError, unknown
+from cspbench.plugins import installed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Download:
+    name: str
+    """The file's path among its source's downloads."""
+    urls: tuple[str, ...]
+    """Mirrors, tried in order."""
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A data set that streams are read from. Plugins register these."""
+
+    name: str
+    credit: str
+    """Who made it, and its licence."""
+    address: str
+    """Where a person can get it as one archive."""
+    downloads: tuple[Download, ...]
+    """Archives or plain files that together hold `required`."""
+    required: tuple[str, ...]
+    """Glob patterns, relative to the data set's top folder. A copy is recognised by them."""
+    optional: tuple[str, ...] = ()
+    prepare: Callable[[Path], None] = lambda folder: None
+    """Checks and converts, in place, a private copy of the required and optional files.
+
+    If it leaves a `tables.json` and a `database/` folder, `cspbench score` finds those databases.
+    """
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return self.required + self.optional
+
+
+def source_folder(name: str) -> Path:
+    """The files of an imported source, as its `prepare` left them."""
+    if folder := imported_folder(name):
+        return folder
+    raise UserError(
+        f"The {name} data has not been imported. "
+        "Run `cspbench data fetch`, or `cspbench data import PATH` if you have a copy."
+    )
+
+
+def ensure(source_names: Iterable[str]) -> None:
+    """Download and import those of the registered sources that are missing."""
+    known = installed().sources
+    missing = [name for name in source_names if not imported_folder(name)]
+    for name in missing:
+        if name not in known:
+            raise unknown("data source", name, known)
+    if missing:
+        from cspbench.data.fetch import fetch  # Slow to import, and seldom needed.
+
+        fetch([known[name] for name in missing])

@@ -1,0 +1,59 @@
+"""`spider` and `combined`: the task splits of Chen et al. 2023, exactly as published."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+from cspbench import Database, Example, Splits, Stream
+from cspbench.catalog import imported_databases
+from cspbench.data import source_folder
+from cspbench.rows import read_rows
+from cspbench.wikisql import to_sqlite
+
+
+def _load(stream: str, task_count: int) -> list[Splits]:
+    folder = source_folder("c3") / stream
+    source_folder("spider")  # Without it, say how to get it and not that a database is unknown.
+    databases = imported_databases()
+    return [
+        Splits(
+            name=task.name,
+            train=tuple(_examples(task, "train", databases)),
+            dev=tuple(_examples(task, "dev", databases)),
+            test=tuple(_examples(task, "test", databases)),
+        )
+        for task in (folder / f"task_{number}" for number in range(task_count))
+    ]
+
+
+def _examples(task: Path, split: str, databases: Mapping[str, Database]) -> Iterator[Example]:
+    for number, row in enumerate(read_rows(task / f"{split}.jsonl", ())):
+        if not (database := databases.get(row["db_id"])):
+            raise row.error(f"no imported tables.json has the database {row['db_id']!r}.")
+        query = row["query"]
+        yield Example(
+            id=f"{task.name}/{split}/{number}",
+            text=row["question"],
+            input=row["input"],
+            database=database,
+            sql=to_sqlite(query, database) if database.rules == "wikisql" else query,
+        )
+
+
+SPIDER = Stream(
+    name="spider",
+    summary="The published 11 tasks of Spider databases",
+    load=partial(_load, "spider", 11),
+    sources=("c3", "spider"),
+    cold_start=(5, 2, 9, 0, 7, 4, 10, 1, 8, 3, 6),
+    default_input="published",
+)
+
+COMBINED = Stream(
+    name="combined",
+    summary="The published 7 tasks that alternate Spider and WikiSQL",
+    load=partial(_load, "combined", 7),
+    sources=("c3", "spider", "wikisql"),
+    cold_start=(3, 2, 4, 0, 6, 5, 1),
+    default_input="published",
+)

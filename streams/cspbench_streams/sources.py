@@ -1,0 +1,134 @@
+"""The public data sets behind the built-in streams: where each is, and what is kept of it."""
+
+import json
+import shutil
+from importlib.resources import files
+from pathlib import Path
+
+from cspbench import UserError
+from cspbench.catalog import imported_folder, read_tables
+from cspbench.data import Download, Source
+from cspbench.rows import read_rows, read_text
+from cspbench_streams.wikisql_tables import keep_tables, write_databases
+
+_C3_COMMIT = "3a1653ef38a29f89ff96b8490f2033c5ca738324"
+_C3_TASKS = {
+    "spider": "train/data_train/spider/spider_perm_1",
+    "combined": "train/data_train/combine/combine1_perm_1",
+}
+_SPIDER_MIRROR = (
+    "https://huggingface.co/datasets/HAL-9001/spider-databases/resolve/"
+    "4a01bbac6520cd35b216db9e1724e5e1ada60aa4/spider_data.zip"
+)
+_SPIDER_OFFICIAL = (
+    "https://drive.usercontent.google.com/download"
+    "?id=1403EGqzIDoHMdQF4c9Bkyl7dZLZ5Wt6J&export=download&confirm=t"
+)
+_WIKISQL_ARCHIVE = "https://github.com/salesforce/WikiSQL/raw/master/data.tar.bz2"
+
+
+def _c3_downloads() -> tuple[Download, ...]:
+    listing = files("cspbench_streams").joinpath("c3_files.txt").read_text(encoding="utf-8")
+    return tuple(
+        Download(
+            name=name,
+            urls=(f"https://raw.githubusercontent.com/KSESEU/C3/{_C3_COMMIT}/{name}",),
+            size=int(size),
+            sha256=sha256,
+        )
+        for sha256, size, name in map(str.split, listing.splitlines())
+    )
+
+
+def _prepare_c3(folder: Path) -> None:
+    """Keep `<stream>/task_N/<split>.jsonl` with the four fields in use, and WikiSQL's schemas."""
+    for stream, tasks in _C3_TASKS.items():
+        for published in (folder / tasks).glob("task_*/*"):
+            kept = folder / stream / published.parent.name / published.name.replace("_seq2seq", "")
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_text("".join(_slim_rows(published)), encoding="utf-8")
+    published = folder / "datasets/wikisql/tables.json"
+    schemas = read_tables(published, None)
+    # Written again without its indentation, since every `cspbench score` reads it.
+    compact = json.dumps(json.loads(read_text(published)), separators=(",", ":"))
+    (folder / "tables.json").write_text(compact, encoding="utf-8")
+    shutil.rmtree(folder / "train")
+    shutil.rmtree(folder / "datasets")
+    if wikisql := imported_folder(WIKISQL.name):
+        write_databases(schemas, wikisql, folder / "database")
+
+
+def _slim_rows(path: Path) -> list[str]:
+    lines = []
+    for row in read_rows(path, ("text", "sql")):
+        try:
+            example = row.fields["example"]
+            kept = {"db_id": example["db_id"], "question": example["question"]}
+        except (KeyError, TypeError):
+            raise row.error("the row has no 'example' with a db_id and a question.") from None
+        lines.append(json.dumps(kept | {"query": row["sql"], "input": row["text"]}) + "\n")
+    if not lines:
+        raise UserError(f"{path} has no rows.")
+    return lines
+
+
+def _prepare_spider(folder: Path) -> None:
+    for database in read_tables(folder / "tables.json", folder / "database").values():
+        if database.path:
+            with database.path.open("rb") as file:
+                if not file.read(16).startswith(b"SQLite format 3"):
+                    raise UserError(f"{database.path} is not a SQLite database.")
+
+
+def _prepare_wikisql(folder: Path) -> None:
+    """Of C3 and WikiSQL, the one imported second writes the SQLite files of the tables in both."""
+    keep_tables(folder)
+    if c3 := imported_folder(C3.name):
+        shutil.copyfile(c3 / "tables.json", folder / "tables.json")
+        write_databases(read_tables(c3 / "tables.json", None), folder, folder / "database")
+
+
+_C3_FILES = _c3_downloads()
+
+C3 = Source(
+    name="c3",
+    credit="the task splits of Chen et al. 2023 (KSESEU/C3, no licence stated)",
+    address=f"https://github.com/KSESEU/C3/archive/{_C3_COMMIT}.zip",
+    downloads=_C3_FILES,
+    required=tuple(download.name for download in _C3_FILES),
+    prepare=_prepare_c3,
+)
+
+SPIDER = Source(
+    name="spider",
+    credit="Spider, by Yu et al. (CC BY-SA 4.0)",
+    address=_SPIDER_MIRROR,
+    downloads=(
+        Download(
+            name="spider_data.zip",
+            urls=(_SPIDER_MIRROR, _SPIDER_OFFICIAL),
+            size=205_800_266,
+            sha256="00636695dabed6b5f4b8328a16b13e069a2f16591d5efcce57660669c85b121b",
+        ),
+    ),
+    required=("train_spider.json", "dev.json", "tables.json", "database/*/*.sqlite"),
+    optional=("train_others.json",),
+    prepare=_prepare_spider,
+)
+
+WIKISQL = Source(
+    name="wikisql",
+    credit="WikiSQL, by Zhong et al. (BSD-3-Clause)",
+    address=_WIKISQL_ARCHIVE,
+    downloads=(
+        Download(
+            name="data.tar.bz2",
+            urls=(_WIKISQL_ARCHIVE,),
+            size=26_164_664,
+            sha256="755c728ab188e364575705c8641f3fafd86fb089cb8b08e8c03f01832aae0881",
+        ),
+    ),
+    required=("train.tables.jsonl",),
+    optional=("dev.tables.jsonl", "test.tables.jsonl"),
+    prepare=_prepare_wikisql,
+)

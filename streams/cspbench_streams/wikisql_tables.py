@@ -1,0 +1,72 @@
+"""Turns WikiSQL's tables into SQLite files.
+
+WikiSQL has 26,000 tables and the streams use few of them. All are kept in one compressed file,
+and only those that have a schema in the task splits get a SQLite file.
+"""
+
+import gzip
+import json
+import re
+import sqlite3
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from cspbench import Database, Table, UserError
+from cspbench.catalog import database_file, quoted
+from cspbench.rows import Row, read_rows
+from cspbench.wikisql import stored
+
+_KEPT = "tables.jsonl.gz"
+
+
+def keep_tables(folder: Path) -> None:
+    """Replace the folder's `*.tables.jsonl` with one compressed file of ids and rows."""
+    with gzip.open(folder / _KEPT, "wt", compresslevel=1, encoding="utf-8") as kept:
+        for path in sorted(folder.glob("*.tables.jsonl")):
+            for table in read_rows(path, ("id",)):
+                kept.write(json.dumps([table["id"], _rows_of(table)]) + "\n")
+            path.unlink()
+
+
+def write_databases(schemas: Mapping[str, Database], source: Path, folder: Path) -> None:
+    """Write a SQLite file for each table kept in `source` that has one of these schemas."""
+    with gzip.open(source / _KEPT, "rt", encoding="utf-8") as kept:
+        for table_id, rows in map(json.loads, kept):
+            if table_id not in schemas:
+                continue
+            if not re.fullmatch(r"\w[\w-]*", table_id):
+                raise UserError(f"The WikiSQL table id {table_id!r} cannot name a file.")
+            try:
+                content = _serialised(schemas[table_id].tables[0], rows)
+            except (sqlite3.Error, ValueError) as error:
+                raise UserError(
+                    f"The WikiSQL table {table_id} does not fit its schema in the splits: {error}."
+                ) from None
+            path = database_file(folder, table_id)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+def _rows_of(table: Row) -> list[Any]:
+    header, rows = table.fields.get("header"), table.fields.get("rows")
+    if not isinstance(header, list) or not isinstance(rows, list):
+        raise table.error("this is not a WikiSQL table, with a header and rows.")
+    return rows
+
+
+def _serialised(table: Table, rows: Sequence[Sequence[Any]]) -> bytes:
+    """Built in memory, since committing thousands of files to disk one by one is slow."""
+    columns = ", ".join(
+        f"{quoted(column)} {'REAL' if kind == 'number' else 'TEXT'}"
+        for column, kind in zip(table.columns, table.types, strict=True)
+    )
+    cells = [[stored(*cell) for cell in zip(row, table.types, strict=True)] for row in rows]
+    slots = ", ".join("?" * len(table.columns))
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute("PRAGMA page_size = 1024")
+        connection.execute(f"CREATE TABLE {quoted(table.name)} ({columns})")
+        connection.executemany(f"INSERT INTO {quoted(table.name)} VALUES ({slots})", cells)
+        connection.commit()
+        return connection.serialize()
