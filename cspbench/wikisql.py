@@ -32,15 +32,19 @@ class Piece(NamedTuple):
 
 
 def stored(value: object, column_type: str) -> str | float:
-    """A cell or a condition's value as WikiSQL's engine holds it."""
+    """A cell as WikiSQL's engine holds it. One such as "2,500" stays text, even among numbers."""
     text = str(value).lower()
-    if column_type != "number":
-        return text
-    for candidate in (text.replace(",", ""), *_NUMBER.findall(text)[:1]):
-        with suppress(ValueError):
-            if math.isfinite(number := float(candidate)):
+    number = _finite_number(text) if column_type == "number" else None
+    return text if number is None else number
+
+
+def compared(value: str, column_type: str) -> str | float:
+    """A condition's value as the engine reads it: against numbers, any number that it holds."""
+    if column_type == "number":
+        for candidate in (value.replace(",", ""), *_NUMBER.findall(value)[:1]):
+            if (number := _finite_number(candidate)) is not None:
                 return number
-    return text
+    return value.lower()
 
 
 def to_sqlite(query: str, database: Database) -> str:
@@ -84,6 +88,13 @@ def pieces(query: str, database: Database) -> list[Piece]:
             found.append(Piece("other", text, gap))
         written.append(text)
     return found
+
+
+def _finite_number(text: str) -> float | None:
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    return None
 
 
 def _is_value(text: str, written: list[str]) -> bool:

@@ -6,6 +6,7 @@ import typer
 
 from cspbench.cli import data, listing
 from cspbench.cli.console import say
+from cspbench.cli.score import score
 from cspbench.errors import RunError, UserError
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(listing.streams)
 app.add_typer(data.app, name="data")
+app.command()(score)
 
 
 @app.callback()

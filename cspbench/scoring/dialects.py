@@ -65,16 +65,17 @@ class WikiSQLDialect:
         return "".join(piece.gap + plain(piece) for piece in pieces)
 
     def _for_engine(self, pieces: list[Piece]) -> str:
-        """Valid SQL in which each value is held as the cells that it is compared with are."""
+        """Valid SQL in which each value is read as WikiSQL's engine would read it."""
         words, column_type, previous = [], "text", ""
         for piece in pieces:
             if piece.kind == "column":
                 column_type = self._types[piece.text]
             elif piece.kind == "value":
-                compared = previous in _BEFORE_A_COMPARED_VALUE
-                value = wikisql.stored(piece.text, column_type if compared else "text")
-                kind = "value" if isinstance(value, str) else "other"
-                piece = Piece(kind, str(value), piece.gap or " ")
+                against = column_type if previous in _BEFORE_A_COMPARED_VALUE else "text"
+                value = wikisql.compared(piece.text, against)
+                piece = piece._replace(text=str(value))
+                if isinstance(value, float):
+                    piece = Piece("other", f"({value})", piece.gap)
             elif piece.text.lower() == "upper":  # All text is held in lower case.
                 piece = piece._replace(text="lower")
             words.append(piece.gap + wikisql.spelled(piece))

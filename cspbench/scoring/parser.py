@@ -37,8 +37,8 @@ _ENDS_FILTER = _ENDS_CLAUSE | _JOIN_WORDS
 _ENDS_COLUMN_OPERAND = _CLAUSES | _JOIN_WORDS | {",", ")", "and"}
 
 # Spider splits SQL as if it were English: `=`, `+`, `-` and `/` stick to their neighbours, a comma
-# sticks to a digit after it, and a full stop that ends a word stands alone.
-_MARK = re.compile(r"([][(){}<>;@#$%&?!*`]|--|[,:](?!\d)|\.(?=\s|$))")
+# sticks to a digit after it, and a full stop that ends a sentence stands alone.
+_MARK = re.compile(r"([][(){}<>;@#$%&?!*`]|--|[,:](?!\d)|(?<!\d)\.(?=\s)|\.\s*$)")
 _SPLIT_COMPARISON = re.compile(r"([<>!])\s+=(?!\S)")
 _STRING = re.compile(r'"\d+"')
 

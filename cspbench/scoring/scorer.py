@@ -120,7 +120,9 @@ class _Gold:
 
     @cached_property
     def _ranks(self) -> list[int] | None:
-        return self.result and ties.ranks(self._reading.sql, self.result, self._run_trusted)
+        if self.result is None:
+            return None
+        return ties.ranks(self._reading.sql, self.result, self._run_trusted)
 
     def _run_trusted(self, sql: str) -> Result | None:
-        return self._path and self._sandbox.run(self._path, sql, limits.GOLD_EFFORT)
+        return self._sandbox.run(self._path, sql, limits.GOLD_EFFORT) if self._path else None

@@ -1,0 +1,134 @@
+import shutil
+import signal
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from cspbench.scoring import Scorer, limits, sandbox
+from cspbench.scoring.limits import Effort
+from cspbench.scoring.sandbox import Sandbox
+
+COUNTING = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"
+ENDLESS = f"{COUNTING} SELECT count(*) FROM n"
+BOOKS = "SELECT count(*) FROM book"
+
+
+@pytest.fixture
+def run(library):
+    with closing(Sandbox()) as box:
+        yield lambda sql, effort=limits.PREDICTION_EFFORT, **options: box.run(
+            library.path, sql, effort, **options
+        )
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DROP TABLE book",
+        "WITH one AS (SELECT 1) DELETE FROM book RETURNING id",
+        "CREATE TEMP TABLE book (id)",
+        "ATTACH '{folder}/other.sqlite' AS other",
+        "VACUUM INTO '{folder}/copy.sqlite'",
+        "PRAGMA table_info(book)",
+        "SELECT name FROM pragma_table_info('book')",
+        "SELECT load_extension('{folder}/missing')",
+        "SELECT random()",
+        f"EXPLAIN {BOOKS}",
+    ],
+)
+def test_only_reading_is_allowed(run, library, sql):
+    before = library.path.read_bytes()
+    assert run(sql.format(folder=library.path.parent)) is None
+    assert list(library.path.parent.iterdir()) == [library.path]
+    assert library.path.read_bytes() == before
+    assert run(BOOKS).rows == [(3,)]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        f"SELECT zeroblob({limits.MAX_VALUE_BYTES + 1})",
+        "SELECT " + "(" * 5000 + "1" + ")" * 5000,
+        "SELECT 1" + " + 1" * limits.MAX_EXPRESSION_DEPTH,
+        "SELECT 1" + " UNION SELECT 1" * limits.MAX_NESTING,
+        "SELECT 1" + " " * limits.MAX_CHARACTERS,
+        "SELECT '\0'",
+        "SELECT '\ud800'",
+        "SELECT ?",
+        "SELECT [not authorized]",
+    ],
+    ids=lambda sql: ascii(sql[:24]),
+)
+def test_oversized_or_malformed_text_only_fails(run, sql):
+    assert run(sql) is None
+
+
+@pytest.mark.parametrize("effort", [Effort(50_000, 1000), Effort(10**15, 0.01)])
+def test_either_steps_or_seconds_stop_an_endless_query(run, effort):
+    assert run(ENDLESS, effort) is None
+    assert run(BOOKS).rows == [(3,)]
+
+
+def test_endless_rows_stop_at_the_limit_on_rows_or_on_bytes(run, monkeypatch):
+    plenty = Effort(10**15, 1000)
+    assert run(f"{COUNTING} SELECT i FROM n", plenty, max_rows=10) is None
+    monkeypatch.setattr(limits, "MAX_RESULT_BYTES", 10_000)
+    assert run(f"{COUNTING} SELECT zeroblob(1000) FROM n LIMIT 20", plenty) is None
+
+
+def test_a_query_costs_the_same_steps_every_time(run):
+    sql = f"{COUNTING} SELECT i FROM n LIMIT 777"
+    assert len({run(sql).spent.steps for _ in range(10)}) == 1
+
+
+def test_a_prediction_may_work_harder_where_gold_does(library, monkeypatch):
+    monkeypatch.setattr(limits, "PREDICTION_EFFORT", Effort(2_000, 1000))
+    laborious = f"{COUNTING} SELECT max(i) FROM (SELECT i FROM n LIMIT 5000)"
+    with Scorer() as scorer:
+        assert scorer.score(library, "SELECT 5000", laborious).ex is False
+        assert scorer.score(library, laborious, laborious.lower()).ex is True
+
+
+@pytest.mark.parametrize("callback", ["should_stop", "authorise"])
+def test_ctrl_c_is_not_a_wrong_answer(run, monkeypatch, callback):
+    monkeypatch.setattr(sandbox._Guard, callback, lambda *_: signal.default_int_handler(2, None))
+    with pytest.raises(KeyboardInterrupt):
+        run(ENDLESS)
+
+
+def test_gold_runs_once(library, monkeypatch):
+    ran, original = [], Sandbox.run
+
+    def recorded(self, path, sql, *limits, **options):
+        ran.append(sql)
+        return original(self, path, sql, *limits, **options)
+
+    monkeypatch.setattr(Sandbox, "run", recorded)
+    with Scorer() as scorer:
+        for prediction in ("SELECT 1", "SELECT 2", "SELECT 1", BOOKS):
+            scorer.score(library, BOOKS, prediction)
+        scorer.gold_status(library, BOOKS)
+    assert ran == [BOOKS, "SELECT 1", "SELECT 2"]
+
+
+def test_few_files_stay_open_whatever_their_names(library, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_OPEN_DATABASES", 2)
+    paths = [shutil.copy(library.path, tmp_path / f"copy #{n} %20.sqlite") for n in range(4)]
+    with closing(Sandbox()) as box:
+        for path in paths * 2:
+            assert box.run(path, BOOKS, limits.GOLD_EFFORT).rows == [(3,)]
+        assert len(box._connections) == 2
+
+
+def test_rows_in_a_write_ahead_log_are_seen(library, tmp_path):
+    path = shutil.copy(library.path, tmp_path / "live.sqlite")
+    with closing(sqlite3.connect(path)) as writer, Scorer() as scorer:
+        writer.executescript("PRAGMA journal_mode = WAL; DELETE FROM book WHERE id = 1")
+        assert scorer.score(replace(library, path=path), BOOKS, "SELECT 2").ex is True
+
+
+def test_a_damaged_file_fails_gold(scorer, library, tmp_path):
+    (path := tmp_path / "damaged.sqlite").write_text("not a database" * 100)
+    assert scorer.gold_status(replace(library, path=path), BOOKS) == "fails"

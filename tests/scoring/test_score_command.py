@@ -1,0 +1,120 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from cspbench import catalog
+from cspbench.cli import main
+
+BOOKS = "SELECT count(*) FROM book"
+NAMES = "SELECT name, land FROM author"
+GOLD = f"{BOOKS}\tlibrary\n{NAMES}\tlibrary\n{BOOKS}\tlibrary\n"
+
+
+@pytest.fixture
+def score(library, tmp_path, monkeypatch, capsys):
+    """Runs the command on files given by name and text. Returns its status and all it printed."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(library.path.parent, "databases/library")
+
+    def score(arguments, **files):
+        for name, text in files.items():
+            (tmp_path / name).write_bytes(text.encode())
+        monkeypatch.setattr(sys, "argv", ["cspbench", "score", *arguments.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, " ".join("".join(capsys.readouterr()).split())
+
+    return score
+
+
+def json_lines(*pairs, db_id="library"):
+    return "".join(f"{json.dumps({'db_id': db_id, 'gold': g, 'pred': p})}\n" for g, p in pairs)
+
+
+def written(tmp_path, field):
+    return [json.loads(line)[field] for line in (tmp_path / "out").read_text().splitlines()]
+
+
+def test_rows_give_a_table_and_verdicts_in_order(score, tmp_path):
+    rows = json_lines((BOOKS, BOOKS), (BOOKS, "SELECT 3"), (NAMES, None), ("SELECT age", BOOKS))
+    status, printed = score("rows --db databases --rows out", rows=rows)
+    assert status == 0
+    assert "easy 2 50.0 100.0 50.0 50.0 medium 1 0.0 0.0 0.0 0.0 hard 0 - - - -" in printed
+    assert "all 4 33.3 66.7 25.0 25.0" in printed
+    assert "ex covers 3" in printed
+    assert "Gold does not run, so no ex: 1" in printed
+    assert written(tmp_path, "ex") == [True, True, False, None]
+    assert written(tmp_path, "hardness") == ["easy", "easy", "medium", None]
+
+
+@pytest.mark.parametrize(
+    ("gold", "pred", "right"),
+    [
+        (GOLD, f"{BOOKS}\n\n{BOOKS}\n", [True, False, True]),
+        (GOLD, f"\n{NAMES}\n\n", [False, True, False]),
+        (GOLD + "\n", f"{BOOKS}\n{NAMES}\n{BOOKS}\n\n\n", [True] * 3),
+        (GOLD, f"\ufeff{BOOKS}\r\n{NAMES}\r\n{BOOKS}", [True] * 3),
+        (GOLD, GOLD, [True] * 3),
+        (GOLD.replace("\n", "\n\n"), f"{BOOKS}\n\n\n\n{BOOKS}\n", [True, False, True]),
+        (GOLD, f"SELECT\t3\n{NAMES} -- \u2028\n{BOOKS}\n", [True] * 3),
+    ],
+)
+def test_official_files_stay_aligned(score, tmp_path, gold, pred, right):
+    assert score("--gold g --pred p --db databases --rows out", g=gold, p=pred)[0] == 0
+    assert written(tmp_path, "ex") == right
+
+
+def test_a_schema_without_rows_gives_exact_match_only(score, tmp_path):
+    entry = {
+        "db_id": "shop",
+        "table_names_original": ["book"],
+        "column_names_original": [[-1, "*"], [0, "id"]],
+        "foreign_keys": [],
+    }
+    rows = json_lines((BOOKS, BOOKS), db_id="shop")
+    status, printed = score("rows --table t --rows out", rows=rows, t=json.dumps([entry]))
+    assert status == 0
+    assert "Database is absent, so no ex: 1" in printed
+    assert (written(tmp_path, "em"), written(tmp_path, "ex")) == ([True], [None])
+
+
+def test_wikisql_rows_are_read_as_the_stream_publishes_them(score, races, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "imported_databases", lambda: {races.id: races})
+    sql = 'SELECT Pos. FROM 1-23-4 WHERE Laps = "9"'
+    row = {"text": "", "sql": sql, "example": {"db_id": races.id}, "pred": sql}
+    assert score("rows --rows out", rows=json.dumps(row))[0] == 0
+    assert (written(tmp_path, "ex"), written(tmp_path, "em_paper")) == ([True], [False])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "message"),
+    [
+        ("", "", "either a file of rows, or both"),
+        ("f --gold g", "", "either a file of rows, or both"),
+        ("--gold g --pred f", f"{BOOKS}\n", "g has 3 queries, but f has 1"),
+        ("--gold g --pred f", f"{BOOKS}\n" * 4, "g has 3 queries, but f has 4"),
+        ("--gold f --pred g", f"{BOOKS}\n", "f:1: expected a query, a tab and its db_id"),
+        ("f", "", "f has no rows"),
+        ("missing", "", "Cannot read missing"),
+        ("f", '{"db_id": "library", "pred": ""}', "f:1: the row has no 'gold'"),
+        ("f", json_lines((BOOKS, ""), (" ", "")), "f:2: the gold query is blank"),
+        ("f", json_lines((BOOKS, ""), db_id="[b]x"), "f:1: unknown database '[b]x'"),
+        ("f --rows f", json_lines((BOOKS, "")), "would overwrite the input"),
+        ("f --rows databases", json_lines((BOOKS, "")), "Cannot write databases"),
+        ("f --db nowhere", "", "there is none at nowhere"),
+    ],
+)
+def test_mistakes_are_explained(score, arguments, text, message):
+    status, printed = score(f"--db databases {arguments}", f=text, g=GOLD)
+    assert status == 2
+    assert message in printed
+
+
+def test_torch_is_not_loaded(library, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text(json_lines((BOOKS, BOOKS)))
+    program = "import sys; sys.modules['torch'] = None; from cspbench.cli import main; main()"
+    command = [sys.executable, "-c", program, "score", rows, "--db", library.path.parents[1]]
+    assert "100.0" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
