@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -91,11 +91,12 @@ def imported_folder(source: str) -> Path | None:
     return folder
 
 
-def imported_databases() -> dict[str, Database]:
-    """Every imported database. Of two with one id, the one that has rows is kept."""
+def imported_databases(sources: Collection[str] | None = None) -> dict[str, Database]:
+    """The databases of some sources, or of all. Of two with one id, one that has rows is kept."""
     databases: dict[str, Database] = {}
     for tables_json in sorted(data_home().glob("*/tables.json")):
-        if folder := imported_folder(tables_json.parent.name):
+        source = tables_json.parent.name
+        if (sources is None or source in sources) and (folder := imported_folder(source)):
             for database in read_tables(tables_json, folder / "database").values():
                 if database.path or database.id not in databases:
                     databases[database.id] = database

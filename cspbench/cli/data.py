@@ -81,7 +81,7 @@ def audit(
         if 0 < len(finding.rows) <= _FEW_ROWS and len(finding.rows) < len(findings[0].rows):
             out.print(f"\n{finding.label}:")
             for row in finding.rows:
-                out.print(f"  {row.id}  {row.database.id}  {row.sql}", soft_wrap=True)
+                out.print(_one_line(f"  {row.id}  {row.database.id}  {row.sql}"), soft_wrap=True)
 
 
 @app.command()
@@ -127,6 +127,11 @@ def build(
     write_folder(built, folder)
     _show_tasks(built)
     say(f"Wrote {folder}. Pass it to `cspbench run` as --stream.")
+
+
+def _one_line(text: str) -> str:
+    """Line breaks and terminal codes are shown as escapes, not acted on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _show_sources() -> None:

@@ -25,7 +25,7 @@ def audit(tasks: Sequence[Splits]) -> list[Finding]:
     trained = {task.name: {row.database.id for row in task.train} for task in tasks}
     task_of = {row.id: task.name for task in tasks for row in task.test}
     tasks_using = Counter(database for databases in trained.values() for database in databases)
-    seen = {canonical(row.sql) for task in tasks for row in task.train}
+    seen = {(row.database.id, canonical(row.sql)) for task in tasks for row in task.train}
     is_empty = cache(_is_empty)
     with Scorer() as scorer:
         status = {row.id: scorer.gold_status(row.database, row.sql) for row in test}
@@ -44,7 +44,7 @@ def audit(tasks: Sequence[Splits]) -> list[Finding]:
         ),
         "sql_in_training": (
             "Their gold SQL is in the training rows (a paraphrase)",
-            lambda row: canonical(row.sql) in seen,
+            lambda row: (row.database.id, canonical(row.sql)) in seen,
         ),
         "database_empty": (
             "They are on a database with no rows",

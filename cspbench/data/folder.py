@@ -1,6 +1,7 @@
 """Reads a stream from a folder: a subfolder of rows for each task, and SQLite files."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -82,6 +83,8 @@ def _filled_rows(path: Path, required: tuple[str, ...]) -> Iterator[Row]:
         for name in required:
             if not row[name].strip():
                 raise row.error(f"{name!r} is empty.")
+            if re.search(r"[\ud800-\udfff]", row[name]):
+                raise row.error(f"{name!r} holds half of a surrogate pair. Was it cut short?")
         yield row
 
 
@@ -98,6 +101,11 @@ def _split_files(task: Path) -> dict[str, Path]:
             if split in files:
                 raise UserError(f"{files[split]} and {path} both hold {split} rows. Keep one.")
             files[split] = path
+        elif path.stem.lower().startswith(tuple(_SPLIT_OF_STEM)):
+            raise UserError(
+                f"{path} would not be read. A task has one file each named train, dev, test and "
+                "unlabelled: rename it, or move it away."
+            )
     return files
 
 

@@ -10,11 +10,12 @@ from cspbench.data import source_folder
 from cspbench.rows import read_rows
 from cspbench.wikisql import to_sqlite
 
+_SOURCES = {"spider": ("c3", "spider"), "combined": ("c3", "spider", "wikisql")}
+
 
 def _load(stream: str, task_count: int) -> list[Splits]:
-    folder = source_folder("c3") / stream
-    source_folder("spider")  # Without it, say how to get it and not that a database is unknown.
-    databases = imported_databases()
+    folders = {source: source_folder(source) for source in _SOURCES[stream]}
+    databases = imported_databases(folders)
     return [
         Splits(
             name=task.name,
@@ -22,7 +23,7 @@ def _load(stream: str, task_count: int) -> list[Splits]:
             dev=tuple(_examples(task, "dev", databases)),
             test=tuple(_examples(task, "test", databases)),
         )
-        for task in (folder / f"task_{number}" for number in range(task_count))
+        for task in (folders["c3"] / stream / f"task_{number}" for number in range(task_count))
     ]
 
 
@@ -44,7 +45,7 @@ SPIDER = Stream(
     name="spider",
     summary="The published 11 tasks of Spider databases",
     load=partial(_load, "spider", 11),
-    sources=("c3", "spider"),
+    sources=_SOURCES["spider"],
     cold_start=(5, 2, 9, 0, 7, 4, 10, 1, 8, 3, 6),
     default_input="published",
 )
@@ -53,7 +54,7 @@ COMBINED = Stream(
     name="combined",
     summary="The published 7 tasks that alternate Spider and WikiSQL",
     load=partial(_load, "combined", 7),
-    sources=("c3", "spider", "wikisql"),
+    sources=_SOURCES["combined"],
     cold_start=(3, 2, 4, 0, 6, 5, 1),
     default_input="published",
 )

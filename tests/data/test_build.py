@@ -1,0 +1,135 @@
+import json
+from collections import defaultdict
+
+import pytest
+
+from cspbench.data import find_stream
+from cspbench.data.skills import SKILLS, skill_of, tables_in
+from cspbench.scoring import canonical
+from data.copies import as_folder, cspbench, files_in, sqlite_bytes
+
+TEMPLATES = {
+    "select": "SELECT label FROM tool WHERE id = {} AND label != 'group by (select'",
+    "aggregate": "SELECT COUNT (*) FROM tool WHERE id > {}",
+    "order": "SELECT max(id) FROM tool ORDER BY id, label LIMIT {}",
+    "group": "SELECT label FROM tool GROUP BY label HAVING count(*) > {} ORDER BY 1",
+    "join": "SELECT name FROM tool AS t, owner WHERE t.id = {} GROUP BY name",
+    "subquery": "SELECT name FROM owner JOIN tool WHERE {} IN ( SELECT id FROM tool)",
+    "set": "SELECT id FROM tool EXCEPT SELECT {}",
+}
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """Four databases with every skill, each query asked twice, and one with a single skill."""
+    rows = [
+        {"db_id": database, "question": f"{ask} {skill} {n}?", "query": spell(sql.format(n))}
+        for offset, database in enumerate("abcde")
+        for skill, sql in TEMPLATES.items()
+        if database != "e" or skill == "select"
+        for n in range(5 * offset, 5 * offset + 8)
+        for ask, spell in (("Show", str), ("List", str.lower))
+    ]
+    rows.append({"db_id": "absent", "question": "Where?", "query": "SELECT 1"})
+    files = {f"database/{name}/{name}.sqlite": sqlite_bytes() for name in "abcde"}
+    files |= {"train.json": json.dumps(rows).encode(), "tables.json": b"[{}]"}
+    return as_folder(tmp_path / "dataset", files)
+
+
+def build(dataset, name, *options):
+    assert cspbench("data", "build", dataset, "--out", dataset.parent / name, *options) == 0
+    return find_stream(str(dataset.parent / name)).load()
+
+
+def assert_no_query_in_two_splits(tasks):
+    splits = defaultdict(set)
+    for task in tasks:
+        for split in ("train", "dev", "test"):
+            for row in getattr(task, split):
+                splits[canonical(row.sql)].add(split)
+    assert {len(found) for found in splits.values()} == {1}
+
+
+def test_by_database(dataset, capsys):
+    tasks = build(dataset, "out", "--tasks", 3)
+    assert "Left out 1 more, whose databases have no SQLite file: absent" in capsys.readouterr().err
+    assert len(tasks) == 3
+    used = [name for task in tasks for name in {row.database.id for row in task.rows()}]
+    assert sorted(used) == list("abcde")
+    assert sum(len([*task.rows()]) for task in tasks) == (4 * 7 + 1) * 16
+    for task in tasks:
+        assert len(task.train) / len([*task.rows()]) == pytest.approx(0.7, abs=0.06)
+    assert_no_query_in_two_splits(tasks)
+
+
+def test_by_skill(dataset, capsys):
+    tasks = build(dataset, "out", "--by", "skill")
+    assert "Left out 16 on databases" in capsys.readouterr().err
+    for task, skill in zip(tasks, SKILLS, strict=True):
+        assert {row.text.split()[1] for row in task.rows()} == {skill}
+        assert {row.database.id for row in task.rows()} == set("abcd")
+    assert_no_query_in_two_splits(tasks)
+
+    fewer = build(dataset, "fewer", "--by", "skill", "--tasks", 3, "--all-databases")
+    assert len(fewer) == 3
+    assert "+".join(task.name.split("_")[2] for task in fewer) == "+".join(SKILLS)
+    assert "e" in {row.database.id for row in fewer[0].rows()}
+
+
+def test_the_seed_decides_the_split(dataset):
+    for name, seed in (("first", 0), ("again", 0), ("other", 1)):
+        build(dataset, name, "--seed", seed)
+    first, again, other = (files_in(dataset.parent / name) for name in ("first", "again", "other"))
+    assert first == again != other
+
+
+def test_unlabelled_rows_come_from_training_with_their_paraphrases(dataset):
+    (whole,) = build(dataset, "whole", "--tasks", 1)
+    (task,) = build(dataset, "part", "--tasks", 1, "--unlabelled", 0.4)
+    assert len(task.unlabelled) == pytest.approx(0.4 * len(whole.train), abs=3)
+    assert len(task.unlabelled) + len(task.train) == len(whole.train)
+    assert [row.text for row in task.test] == [row.text for row in whole.test]
+    asked = [{row.text.split(" ", 1)[1] for row in rows} for rows in (task.train, task.unlabelled)]
+    assert not asked[0] & asked[1]
+    assert "SELECT" not in (dataset.parent / "part/task_0/unlabelled.jsonl").read_text()
+
+
+def test_one_question_with_two_queries_stays_in_one_split(dataset):
+    rows = [f"a,Question {n // 3}{'?' * (n % 3)},SELECT {n}" for n in range(60)]
+    (dataset / "own.csv").write_text("\n".join(["db_id,question,sql", *rows]))
+    assert cspbench("data", "build", dataset / "own.csv", "--out", dataset / "out") == 0
+    (task,) = find_stream(str(dataset / "out")).load()
+    splits = (task.train, task.dev, task.test)
+    assert sum(len({row.text.strip("?") for row in rows}) for rows in splits) == 20
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--tasks", 6], "6 tasks need 6 databases"),
+        (["--tasks", 0], "at least 1"),
+        (["--by", "skill", "--tasks", 8], "8 tasks need 8 skills"),
+        (["--unlabelled", 1], "below 1"),
+        (["--db", "nowhere"], "--db"),
+    ],
+)
+def test_impossible_requests(dataset, tmp_path, capsys, options, message):
+    assert cspbench("data", "build", dataset, "--out", tmp_path / "out", *options) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_is_overwritten(dataset, capsys):
+    before = files_in(dataset)
+    assert cspbench("data", "build", dataset, "--out", dataset) == 2
+    assert "already exists" in capsys.readouterr().err
+    assert files_in(dataset) == before
+
+
+@pytest.mark.parametrize("skill", TEMPLATES)
+def test_a_query_belongs_to_its_last_skill(skill):
+    assert skill_of(TEMPLATES[skill].format(1) + " -- union") == skill
+
+
+def test_tables_in():
+    assert tables_in("""SELECT 1 FROM A JOIN "b c" WHERE x = 'from d'""") == {"a", "b c"}
