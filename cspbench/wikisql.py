@@ -9,6 +9,7 @@ import re
 import sqlite3
 from contextlib import closing, suppress
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from cspbench.database import Database
@@ -18,6 +19,8 @@ COMPARISONS = frozenset({"=", "==", "!=", "<>", "<", "<=", ">", ">=", "like"})
 
 _NUMBER = re.compile(r"[-+]?\d*\.\d+|\d+")
 _LETTER = r"[\w$\x80-\U0010ffff]"
+# A name that the query makes up: `WITH name AS (`, or `AS "name"`.
+_DEFINED_NAME = re.compile(r'(?i)\b(\w++)"?\s*+(?:\([^()]*+\)\s*+)?AS\s*+\(|\bAS\s++"([^"]*+)"')
 _QUOTED_NAME = r'"(?:[^"]|"")*+"|`[^`]*+`|\[[^\[\]]*+\]'
 
 
@@ -67,9 +70,7 @@ def pieces(query: str, database: Database) -> list[Piece]:
     """Split any text into columns, values, table names and the rest."""
     names = database.tables[0].columns
     columns = {name.lower(): name for name in reversed(names)}
-    own_tables = {
-        name.lower() for name in re.findall(r"(?i)\b(\w++)\s*+(?:\([^()]*+\)\s*+)?AS\s*+\(", query)
-    }
+    own_names = {"".join(groups).lower() for groups in _DEFINED_NAME.findall(query)}
     found: list[Piece] = []
     written = ["", ""]
     for match in _lexer(names).finditer(query.strip()):
@@ -78,16 +79,31 @@ def pieces(query: str, database: Database) -> list[Piece]:
             break
         bare = _unquoted(text) if match["string"] or match["quoted"] else text
         column = columns.get(bare.lower().replace(" ", "_"))
-        if match["string"] or (text[0] == '"' and match["quoted"] and _is_value(text, written)):
-            found.append(Piece("value", bare, gap))
-        elif _expects_table(found) and text != "(" and bare.lower() not in own_tables:
+        own = bare.lower() in own_names
+        in_double_quotes = bool(match["quoted"]) and text.startswith('"')
+        if _expects_table(found) and text != "(" and not own:
             found.append(Piece("table", bare, gap))
+        elif match["string"] or (
+            in_double_quotes and (_is_compared(text, written) or not (column or own))
+        ):
+            found.append(Piece("value", bare, gap))
         elif column and (match["quoted"] or match["odd"] or not _needs_quotes(column)):
             found.append(Piece("column", column, gap))
         else:
             found.append(Piece("other", text, gap))
         written.append(text)
-    return found
+    return _with_table_qualifiers(found)
+
+
+def _with_table_qualifiers(found: list[Piece]) -> list[Piece]:
+    """What names the table after FROM also names it in `table.column`."""
+    tables = {piece.text.lower() for piece in found if piece.kind == "table"}
+    return [
+        piece._replace(kind="table")
+        if piece.text.lower() in tables and following and following.text == "."
+        else piece
+        for piece, following in zip_longest(found, found[1:])
+    ]
 
 
 def _finite_number(text: str) -> float | None:
@@ -97,7 +113,7 @@ def _finite_number(text: str) -> float | None:
     return None
 
 
-def _is_value(text: str, written: list[str]) -> bool:
+def _is_compared(text: str, written: list[str]) -> bool:
     """Double quotes after a comparison hold a value, unless it compares two quoted names."""
     left, operator = written[-2:]
     quoted_names = left.startswith('"') and left.lower() != text.lower()

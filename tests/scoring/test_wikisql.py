@@ -69,6 +69,8 @@ def test_values_follow_the_engine(text, column_type, as_cell, in_condition):
     "prediction",
     [
         "SELECT 'Kim Lee'",
+        'SELECT "races"."Driver" FROM "races" WHERE "Driver" = "Kim Lee"',
+        'SELECT races.Driver AS "Who" FROM races WHERE "Who" IN ("Kim Lee", "Nobody")',
         "select driver from races where laps>99;",
         'SELECT t."Driver" FROM "1-23-4" t WHERE t.[Prize_(£)] BETWEEN \'2,000\' AND 30000',
         "SELECT Driver FROM data WHERE `Prize (£)` IN ('7', '20,000')",
