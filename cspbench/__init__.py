@@ -1,20 +1,47 @@
-"""A benchmark harness for continual text-to-SQL parsing. This is the API that plugins use."""
+"""A benchmark harness for continual text-to-SQL parsing. This is the API that plugins use.
 
+To run things from Python, see `cspbench.protocol.run` and `cspbench.report.compare`.
+"""
+
+from cspbench.config import Config
 from cspbench.database import Database, ForeignKey, Table
 from cspbench.errors import RunError, UserError
+from cspbench.experts import PETS, Adapter, Expert, Fusion, Lora, Prompt, Route
 from cspbench.hooks import hookimpl
+from cspbench.lessons import Lesson, SoftTargets, Step, Trained, shuffled_batches
+from cspbench.method import Method, Needs, Prediction, Routing
+from cspbench.settings import Decoding, Training
 from cspbench.stream import Example, Question, Splits, Stream, Task
 
 __all__ = [
+    "PETS",
+    "Adapter",
+    "Config",
     "Database",
+    "Decoding",
     "Example",
+    "Expert",
     "ForeignKey",
+    "Fusion",
+    "Lesson",
+    "Lora",
+    "Method",
+    "Needs",
+    "Prediction",
+    "Prompt",
     "Question",
+    "Route",
+    "Routing",
     "RunError",
+    "SoftTargets",
     "Splits",
+    "Step",
     "Stream",
     "Table",
     "Task",
+    "Trained",
+    "Training",
     "UserError",
     "hookimpl",
+    "shuffled_batches",
 ]

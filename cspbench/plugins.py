@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from cspbench import hooks
-from cspbench.errors import unknown
+from cspbench.errors import UserError, unknown
+from cspbench.files import digest
+from cspbench.method import Method
 
 if TYPE_CHECKING:
     from cspbench.data import Source
-    from cspbench.method import Method
     from cspbench.stream import Stream
 
 
@@ -72,3 +77,35 @@ def installed() -> Registry:
         except (Exception, SystemExit) as error:
             registry.failures[entry.name] = f"{type(error).__name__}: {error}"
     return registry
+
+
+def find_method(name: str) -> type[Method]:
+    """A registered method, or the one that a Python file defines: `FILE.py` or `FILE.py:NAME`."""
+    file, marker, wanted = name.rpartition(".py:") if ".py:" in name else name.rpartition(".py")
+    if not marker or (wanted and marker == ".py"):
+        return installed().method(name)
+    path = Path(f"{file}.py").expanduser()
+    methods = _methods_in(path)
+    if wanted:
+        return Registry(methods).method(wanted)
+    if not methods:
+        raise UserError(f"{path} defines no subclass of cspbench.Method with a `learn`.")
+    if len(methods) > 1:
+        choices = " or ".join(f"{path}:{method}" for method in methods)
+        raise UserError(f"{path} defines several methods. Say {choices}.")
+    return next(iter(methods.values()))
+
+
+def _methods_in(path: Path) -> dict[str, type[Method]]:
+    spec = spec_from_file_location(f"cspbench_file_{digest(str(path.resolve()))}", path.resolve())
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"There is no file {path}.")
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    # Compiled afresh: cached bytecode misses an edit of equal length made within a second.
+    exec(compile(path.read_bytes(), path.resolve(), "exec", dont_inherit=True), vars(module))
+    return {
+        found.name: found
+        for found in vars(module).values()
+        if isinstance(found, type) and issubclass(found, Method)
+        if found.__module__ == spec.name and not inspect.isabstract(found)
+    }

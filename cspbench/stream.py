@@ -20,6 +20,10 @@ class Question:
     task: int | None = None
     """Its task's position in the run, for a method that declares `Needs(task_id=True)`."""
 
+    def question(self, task: int | None = None) -> "Question":
+        """The question alone, without whatever a subclass adds."""
+        return Question(text=self.text, input=self.input, database=self.database, task=task)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Example(Question):
@@ -28,9 +32,6 @@ class Example(Question):
     id: str
     """Unique in its stream."""
     sql: str
-
-    def question(self, task: int | None = None) -> Question:
-        return Question(text=self.text, input=self.input, database=self.database, task=task)
 
 
 @dataclass(frozen=True, kw_only=True)

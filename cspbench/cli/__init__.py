@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cspbench.cli import data, listing
+from cspbench.cli import compare, data, listing, run
 from cspbench.cli.console import say
 from cspbench.cli.score import score
 from cspbench.errors import RunError, UserError
@@ -15,14 +15,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(run.run)
+app.command()(compare.compare)
+app.command()(listing.methods)
 app.command()(listing.streams)
 app.add_typer(data.app, name="data")
 app.command()(score)
-
-
-@app.callback()
-def _group() -> None:
-    pass
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The commands that list what is installed."""
 
 import json
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -8,7 +9,10 @@ from rich.table import Table
 
 from cspbench.catalog import imported_folder
 from cspbench.cli.console import out, say
-from cspbench.plugins import installed
+from cspbench.errors import unknown
+from cspbench.options import flatten, resolve
+from cspbench.plugins import find_method, installed
+from cspbench.recipes import RECIPES
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print a list of JSON objects.")]
 
@@ -16,6 +20,40 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print a list of JSON objec
 def report_failures() -> None:
     for plugin, cause in installed().failures.items():
         say(f"The plugin {plugin} could not be loaded: {cause}")
+
+
+def methods(
+    name: Annotated[str | None, typer.Argument(help="Show this method's options.")] = None,
+    recipe: Annotated[str, typer.Option(help="The recipe whose defaults to show.")] = "standard",
+    as_json: AsJson = False,
+) -> None:
+    """List the methods, or one method's options."""
+    report_failures()
+    if recipe not in RECIPES:
+        raise unknown("recipe", recipe, RECIPES)
+    listed = [find_method(name)] if name else list(installed().methods.values())
+    if as_json:
+        objects = [
+            {
+                "name": method.name,
+                "summary": method.summary(),
+                "needs": asdict(method.needs),
+                "options": flatten(resolve(method, recipe, {})),
+            }
+            for method in listed
+        ]
+        print(json.dumps(objects, indent=2))
+    elif name:
+        table = Table("Option", f"Default ({recipe})", box=None, pad_edge=False)
+        for key, value in flatten(resolve(listed[0], recipe, {})).items():
+            table.add_row(key, value if isinstance(value, str) else json.dumps(value))
+        out.print(table)
+    else:
+        table = Table("Method", "Uses", "Summary", box=None, pad_edge=False)
+        for method in listed:
+            uses = " ".join(need for need, used in asdict(method.needs).items() if used)
+            table.add_row(method.name, uses or "-", method.summary())
+        out.print(table)
 
 
 def streams(as_json: AsJson = False) -> None:

@@ -1,0 +1,74 @@
+"""Which parameters each kind of expert has, where they act, and how they start."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cspbench.experts import Adapter, ExpertKind, Fusion, Lora, Prompt
+
+Layout = dict[str, tuple[int, ...]]
+"""Shapes by `site.part`, in the order of an expert's flat weights. A site is the name of a module
+of the transformers model. `down` is [rank, input] and `up` is [rank, output], so that the experts
+of a bank stack along the rank."""
+
+
+def layout(kind: ExpertKind, t5: Any) -> Layout:
+    width = t5.config.d_model
+    match kind:
+        case Prompt(length):
+            return {"prompt.vectors": (length, width)}
+        case Lora(rank, _, targets):
+            shapes: Layout = {}
+            for site, layer in t5.named_modules():
+                if ".block." in site and site.rpartition(".")[2] in targets:
+                    shapes[f"{site}.down"] = (rank, layer.in_features)
+                    shapes[f"{site}.up"] = (rank, layer.out_features)
+            if not shapes:
+                raise ValueError(f"The model has no linear layer named one of {targets}.")
+            return shapes
+        case Adapter(reduction):
+            rank = max(1, width // reduction)
+            parts: Layout = {
+                "down": (rank, width),
+                "down_bias": (rank,),
+                "up": (rank, width),
+                "up_bias": (width,),
+            }
+        case Fusion():
+            square = (width, width)
+            parts = {"query": square, "query_bias": (width,), "key": square, "value": square}
+    sites = [
+        site
+        for site, layer in t5.named_modules()
+        if hasattr(layer, "SelfAttention") or hasattr(layer, "DenseReluDense")
+    ]
+    return {f"{site}.{part}": shape for site in sites for part, shape in parts.items()}
+
+
+def unflatten(weights: Tensor, shapes: Layout) -> dict[str, Tensor]:
+    """Named views of weights whose last dimension holds one expert."""
+    pieces = weights.split([math.prod(shape) for shape in shapes.values()], dim=-1)
+    return {
+        name: piece.unflatten(-1, shape)
+        for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
+    }
+
+
+def initial_weights(kind: ExpertKind, t5: Any, vocabulary: int, rng: torch.Generator) -> Tensor:
+    embeddings: Tensor = t5.shared.weight.detach()
+    if isinstance(kind, Prompt):
+        # Left as a matrix, since Adafactor treats vectors differently.
+        return embeddings[torch.randint(vocabulary, (kind.length,), generator=rng)]
+    shapes = layout(kind, t5)
+    weights = torch.zeros(sum(map(math.prod, shapes.values())))
+    for name, tensor in unflatten(weights, shapes).items():
+        match kind, name.rpartition(".")[2]:
+            case Lora(), "down":
+                torch.nn.init.kaiming_uniform_(tensor, a=math.sqrt(5), generator=rng)
+            case (Adapter(), "down" | "up") | (Fusion(), "query" | "key"):
+                tensor.normal_(std=0.02, generator=rng)
+            case Fusion(), "value":
+                torch.nn.init.eye_(tensor)
+    return weights.to(embeddings)

@@ -1,0 +1,134 @@
+"""A method at work on its backend: seeded, timed, measured and saved, one task at a time."""
+
+import platform
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from cspbench.backend import VERSION
+from cspbench.backend.hardware import find_hardware
+from cspbench.backend.model import Backend
+from cspbench.backend.reuse import Memo, Shelf
+from cspbench.backend.runtime import Runtime
+from cspbench.backend.snapshot import Restored, Snapshot
+from cspbench.errors import RunError, UserError
+from cspbench.files import home
+from cspbench.method import Prediction
+from cspbench.observer import Observer
+from cspbench.plan import Plan
+from cspbench.result import Cost
+from cspbench.stream import Question, Task
+
+
+class Learner:
+    def __init__(self, plan: Plan, observer: Observer) -> None:
+        self._plan = plan
+        self._runtime = Runtime(
+            find_hardware(plan.config.device),
+            plan.options,
+            plan.config.seed,
+            plan.config.epochs,
+            observer,
+            Shelf(home() / "cache" / "work" if plan.config.reuse else None),
+        )
+        backend = Backend(plan.model.location, self._runtime)
+        self.method = plan.method(plan.options, backend, len(plan.tasks))
+        self.cost = Cost()
+        self._seconds = 0.0
+
+    @property
+    def truncated_inputs(self) -> int:
+        return len(self._runtime.truncated)
+
+    def environment(self) -> dict[str, Any]:
+        hardware = self._runtime.hardware
+        return {
+            "device": hardware.name,
+            "precision": hardware.precision,
+            "threads": torch.get_num_threads(),
+            "platform": platform.platform(),
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("cspbench", "torch", "transformers")},
+            "backend": VERSION,
+            "model_fingerprint": self.method.backend.pretrained_fingerprint,
+            "model_rounded_to": self._plan.model.rounded_to,
+        }
+
+    def learn(self, task: Task) -> None:
+        self._runtime.start_task()
+        self.method.rng = self._runtime.start_stage(task.position, "learn")
+        started = time.perf_counter()
+        self.method.learn(task)
+        self._seconds = time.perf_counter() - started
+
+    def answer(self, position: int, questions: Sequence[Question]) -> list[Prediction]:
+        """The method meets the questions shuffled, so that their order says nothing."""
+        shuffler = self._runtime.start_stage(position, "shuffle")
+        order = shuffler.sample(range(len(questions)), len(questions))
+        self.method.rng = self._runtime.start_stage(position, "predict")
+        started = time.perf_counter()
+        answers = list(self.method.predict([questions[index] for index in order]))
+        self._seconds += time.perf_counter() - started + self._runtime.shelf.seconds_saved
+        if len(answers) != len(questions):
+            raise UserError(
+                f"{self.method.name} gave {len(answers)} predictions for {len(order)} questions."
+            )
+        by_index = dict(zip(order, map(self._as_prediction, answers), strict=True))
+        return [by_index[index] for index in range(len(questions))]
+
+    def answer_untrained(self, questions: Sequence[Question]) -> list[str]:
+        """The pretrained model's answers. They are the harness's, and no method pays for them."""
+        return self.method.backend.untouched().generate(questions)
+
+    def save(self, path: Path) -> list[Path]:
+        """Add the task just done to the cost, write all that resuming needs, and name the files."""
+        method, runtime = self.method, self._runtime
+        snapshot = Snapshot(self._plan.databases)
+        snapshot.add("backend", method.backend)
+        for name, value in vars(method.state).items():
+            snapshot.add(f"state.{name}", value)
+        if snapshot.questions and not method.needs.replay:
+            raise UserError(
+                f"{method.name} keeps {len(snapshot.questions)} examples between tasks. "
+                "Declare `needs = Needs(replay=True)`, so that tables can show it."
+            )
+        self.cost = replace(
+            self.cost,
+            seconds=self.cost.seconds + self._seconds,
+            steps=self.cost.steps + runtime.tally.steps,
+            peak_memory=max(self.cost.peak_memory or 0, runtime.hardware.peak_memory() or 0)
+            or None,
+            trained_parameters=runtime.tally.trained_parameters,
+            stored_parameters=snapshot.parameters + runtime.tally.frozen_encoder_parameters,
+            stored_examples=len(snapshot.questions),
+        )
+        snapshot.add("cost", asdict(self.cost))
+        snapshot.add("memo", runtime.memo.current)
+        snapshot.add("truncated", runtime.truncated)
+        return snapshot.write(path)
+
+    def restore(self, path: Path) -> None:
+        try:
+            saved = Restored(path, self.method.backend, self._plan.databases).values
+        except (FileNotFoundError, ValueError, SafetensorError) as error:
+            raise RunError(
+                f"Cannot resume from {path}: {error}. Remove the run's folder to start again."
+            ) from error
+        self.method.backend = saved["backend"]
+        for name in vars(self.method.state):
+            setattr(self.method.state, name, saved[f"state.{name}"])
+        self.cost = Cost(**saved["cost"])
+        self._runtime.memo = Memo(saved["memo"])
+        self._runtime.truncated = saved["truncated"]
+
+    def _as_prediction(self, answer: object) -> Prediction:
+        prediction = Prediction(answer) if isinstance(answer, str) else answer
+        if not isinstance(prediction, Prediction) or not isinstance(prediction.sql, str):
+            raise UserError(f"{self.method.name} predicted {answer!r}, where SQL text belongs.")
+        return prediction

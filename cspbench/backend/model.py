@@ -1,0 +1,316 @@
+"""The `Backend` that a method is handed: a T5 that it can train, extend, copy and ask."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cspbench.backend import layouts
+from cspbench.backend.bank import Bank
+from cspbench.backend.lane import Lane
+from cspbench.backend.network import Network
+from cspbench.backend.objective import Objective, training_rows
+from cspbench.backend.packing import pack
+from cspbench.backend.parser import Ask, Parser
+from cspbench.backend.reuse import Work
+from cspbench.backend.runtime import Runtime
+from cspbench.backend.trainer import fit
+from cspbench.backend.weights import fingerprint, load_pretrained
+from cspbench.errors import RunError
+from cspbench.experts import Expert, ExpertKind, Route
+from cspbench.lessons import Batch, Lesson, Sampler, Step, Trained
+from cspbench.settings import Training
+from cspbench.stream import Example, Question
+
+Routes = Expert | Route | Sequence[Expert | Route | None] | None
+"""One for all the questions, or one each. None is the bare backbone."""
+
+
+class Answer(NamedTuple):
+    sql: str
+    log_probability: float
+
+
+class Backend:
+    def __init__(self, name: str, runtime: Runtime) -> None:
+        self.name, self.runtime = name, runtime
+        self.parser = Parser(*load_pretrained(name, runtime.hardware.device), runtime)
+        self.pretrained_fingerprint = self.fingerprint()
+        self.tuner: dict[str, Any] | None = None
+
+    @property
+    def t5(self) -> Any:
+        """The transformers model, which holds the weights."""
+        return self.parser.t5
+
+    def parameters(self) -> dict[str, Tensor]:
+        return dict(self.t5.named_parameters())
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.parameters())
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.parameters().items():
+            parameter.detach().copy_(weights[name])
+
+    def copy(self) -> Backend:
+        twin = copy.copy(self)
+        twin.parser = Parser(copy.deepcopy(self.t5), self.parser.codec, self.runtime)
+        return twin
+
+    def pretrained(self, name: str | None = None) -> Backend:
+        """A new model with this checkpoint's original weights, or another checkpoint's."""
+        return Backend(name or self.name, self.runtime)
+
+    def add_tuner(self, config: Any) -> None:
+        """Wrap linear layers as a peft config says (IA3, DoRA). `train` then trains only those."""
+        from peft import inject_adapter_in_model
+
+        inject_adapter_in_model(config, self.t5)
+        self.tuner = {
+            key: sorted(value) if isinstance(value, set) else value
+            for key, value in config.to_dict().items()
+        }
+
+    def new_expert(self, kind: ExpertKind, over: Sequence[Expert] = ()) -> Expert:
+        """A freshly initialised expert. A prompt or a fusion may build `over` frozen experts."""
+        rng = torch.Generator().manual_seed(self.runtime.next_seed("expert"))
+        weights = layouts.initial_weights(kind, self.t5, self.parser.codec.size, rng)
+        return Expert(kind, weights, tuple(over))
+
+    def tensors(self, expert: Expert) -> dict[str, Tensor]:
+        """Views of an expert's weights, by name."""
+        return layouts.unflatten(expert.weights.flatten(), layouts.layout(expert.kind, self.t5))
+
+    def train(
+        self,
+        examples: Sequence[Example],
+        dev: Sequence[Example] = (),
+        *,
+        settings: Training | None = None,
+        sampler: Sampler | None = None,
+        penalty: Callable[[], Tensor] | None = None,
+        loss: Callable[[Step], Tensor] | None = None,
+        expert: Expert | None = None,
+    ) -> Trained:
+        """Fine-tune the backbone, and keep the weights that do best on `dev`.
+
+        `penalty` is added to each step's loss, and `loss` replaces it. An `expert` trains too.
+        """
+        settings = settings or self.runtime.options.backbone
+        experts = [expert] if expert else []
+        parameters = [x for x in self.parameters().values() if x.requires_grad]
+        parameters += [expert.weights for expert in experts]
+        seed = self.runtime.next_seed("backbone training")
+        epochs = self.runtime.epochs(settings, has_dev=bool(dev))
+        lane = Lane(parameters, examples, dev, settings, epochs, random.Random(seed), sampler)
+        objective = Objective(
+            self.parser, [lane], experts, frozen=False, penalty=penalty, loss=loss
+        )
+
+        def work() -> Work:
+            (trained,) = self._fit([lane], experts, objective, seed, "backbone")
+            return self.parameters(), asdict(trained)
+
+        # Most methods begin with the same plain fine-tune, so that one is shared between runs.
+        plain = not (sampler or penalty or loss or expert) and not any(
+            isinstance(example, Lesson) for example in examples
+        )
+        if plain and self.fingerprint() == self.pretrained_fingerprint:
+            rows = [[(row.input, row.sql) for row in split] for split in (examples, dev)]
+            free = [x.requires_grad for x in self.parameters().values()]
+            how = settings.model_dump(), self.runtime.options.decoding.model_dump(), epochs, seed
+            key = self.runtime.key("train", self._identity(), rows, free, how)
+            weights, summary = self.runtime.shelf.fetch(key, work)
+            self.load(weights)
+            for row in (*examples, *dev):
+                self.parser.source(row.input)  # Counts it if it is too long.
+        else:
+            _, summary = work()
+        self.runtime.tally.count(summary["steps"], parameters)
+        return Trained(**summary)
+
+    def train_expert(
+        self,
+        expert: Expert,
+        examples: Sequence[Example],
+        dev: Sequence[Example] = (),
+        *,
+        settings: Training | None = None,
+        penalty: Callable[[], Tensor] | None = None,
+    ) -> Trained:
+        """Train one expert on the frozen backbone."""
+        return self.train_experts([expert], [examples], [dev], settings=settings, penalty=penalty)[
+            0
+        ]
+
+    def train_experts(
+        self,
+        experts: Sequence[Expert],
+        examples: Sequence[Sequence[Example]],
+        dev: Sequence[Sequence[Example]],
+        *,
+        settings: Training | None = None,
+        penalty: Callable[[], Tensor] | None = None,
+    ) -> list[Trained]:
+        """Train experts of one kind in one pass, each on its own rows, as if each were alone."""
+        if len({(expert.kind, expert.over) for expert in experts}) != 1:
+            raise ValueError("Experts that are trained together must be of one kind.")
+        settings = settings or self.runtime.options.expert
+        lanes = [
+            Lane(
+                [expert.weights],
+                own,
+                own_dev,
+                settings,
+                self.runtime.epochs(settings, has_dev=bool(own_dev)),
+                random.Random(self.runtime.next_seed("expert batches")),
+            )
+            for expert, own, own_dev in zip(experts, examples, dev, strict=True)
+        ]
+        objective = Objective(self.parser, lanes, experts, frozen=True, penalty=penalty)
+        seed = self.runtime.next_seed("expert training")
+        results = self._fit(lanes, experts, objective, seed, "expert")
+        for lane in lanes:
+            self.runtime.tally.count(lane.steps, lane.parameters)
+        return results
+
+    def minimise(self, losses: Iterable[Tensor], rates: Mapping[Tensor, float]) -> None:
+        """One Adam step for each loss, on small tensors of the method's own, such as keys."""
+        groups = [{"params": [tensor], "lr": rate} for tensor, rate in rates.items()]
+        optimizer = torch.optim.Adam(groups, fused=True)
+        with _learning(list(rates)):
+            for loss in losses:
+                if not loss.isfinite():
+                    raise RunError("A loss on the method's own tensors became NaN or infinite.")
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        self.runtime.tally.count(0, rates)
+
+    def loss(self, batch: Batch, parameters: Mapping[str, Tensor] | None = None) -> Tensor:
+        """The backbone's mean loss, in full precision and differentiable any number of times.
+
+        `parameters` stand in for the model's own. Dropout is on only inside `train`.
+        """
+        own = self.parameters()
+        substitutes = {id(own[name]): tensor for name, tensor in (parameters or {}).items()}
+        dropout = self.t5.config.dropout_rate if self.t5.training else 0.0
+        network = Network(self.t5, Bank(self.t5), dropout, plain=True, substitutes=substitutes)
+        return network.loss(
+            pack(training_rows(self.parser, batch)).to(self.runtime.hardware.device)
+        )
+
+    def generate(self, questions: Sequence[Question], routes: Routes = None) -> list[str]:
+        return [answer.sql for answer in self.search(questions, routes)]
+
+    def search(self, questions: Sequence[Question], routes: Routes = None) -> list[Answer]:
+        """The best beam for each question, with its log-probability."""
+        pairs = zip(questions, _one_each(routes, len(questions)), strict=True)
+        asks = [self.parser.ask(question.input, route) for question, route in pairs]
+        how = self._identity(), self.runtime.options.decoding.model_dump()
+        pretrained = self.fingerprint() == self.pretrained_fingerprint
+
+        def decode(missing: list[int]) -> Any:
+            def work() -> Work:
+                return {}, self.parser.search([asks[index] for index in missing], "decoding")
+
+            if pretrained and routes is None:
+                return self.runtime.shelf.fetch(self.runtime.key([keys[i] for i in missing]), work)[
+                    1
+                ]
+            return work()[1]
+
+        keys = self._keys(asks, "search", how)
+        return [Answer(*found) for found in self.runtime.memo.fill(keys, decode)]
+
+    def top_logits(
+        self, examples: Sequence[Example], k: int, routes: Routes = None
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Teacher-forced: the `k` best tokens and their logits, for each token of each SQL."""
+        pairs = zip(examples, _one_each(routes, len(examples)), strict=True)
+        asks = [self.parser.ask(example.input, route, example.sql) for example, route in pairs]
+        return self.parser.top_logits(asks, k)
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """[text, feature] on the CPU: the mean of this model's last encoder states."""
+        return self._rows_of(self.parser.embed([self.parser.ask(text) for text in texts]))
+
+    def features(self, texts: Sequence[str]) -> Tensor:
+        """As `embed`, but by the pretrained encoder, so a text's vector never changes."""
+        original, runtime = self.untouched(), self.runtime
+        encoder = original.t5.encoder.parameters()
+        runtime.tally.frozen_encoder_parameters = sum(x.numel() for x in encoder)
+        asks = [original.parser.ask(text) for text in texts]
+        keys = self._keys(asks, "features", self.pretrained_fingerprint)
+
+        def embed(missing: list[int]) -> list[Tensor]:
+            def work() -> Work:
+                return {
+                    "rows": torch.stack(original.parser.embed([asks[i] for i in missing]))
+                }, None
+
+            tensors, _ = runtime.shelf.fetch(runtime.key([keys[i] for i in missing]), work)
+            return list(tensors["rows"])
+
+        return self._rows_of(runtime.memo.fill(keys, embed))
+
+    def untouched(self) -> Backend:
+        """The run's one shared copy of the pretrained model. It must not be trained."""
+        if self.name not in self.runtime.untouched:
+            self.runtime.untouched[self.name] = self.pretrained()
+        return self.runtime.untouched[self.name]
+
+    def _fit(
+        self, lanes: list[Lane], experts: Sequence[Expert], goal: Objective, seed: int, option: str
+    ) -> list[Trained]:
+        option = self.runtime.option_name(lanes[0].settings, option)
+        with self.runtime.seeded(seed), _learning([expert.weights for expert in experts]):
+            results = fit(lanes, goal.gradients, goal.dev_scores, self.runtime, option)
+        self.t5.eval()
+        return results
+
+    def _identity(self) -> tuple[str, str, str]:
+        return self.name, self.t5.config.to_json_string(), self.fingerprint()
+
+    def _keys(self, asks: Sequence[Ask], *how: object) -> list[str]:
+        @cache
+        def content(expert: Expert) -> list[object]:
+            return [
+                repr(expert.kind),
+                fingerprint({"": expert.weights}),
+                *map(content, expert.over),
+            ]
+
+        def way(route: Route | None) -> object:
+            return route and ([content(x) for x in route.experts], route.weights, route.exact)
+
+        prefix = self.runtime.key(*how)
+        return [self.runtime.key(prefix, ask.source, way(ask.route)) for ask in asks]
+
+    def _rows_of(self, vectors: list[Tensor]) -> Tensor:
+        return torch.stack(vectors) if vectors else torch.empty(0, self.t5.config.d_model)
+
+
+def _one_each(routes: Routes, count: int) -> list[Route | None]:
+    each = routes if isinstance(routes, Sequence) else [routes] * count
+    return [Route((one,), (1.0,)) if isinstance(one, Expert) else one for one in each]
+
+
+@contextmanager
+def _learning(tensors: Sequence[Tensor]) -> Iterator[None]:
+    for tensor in tensors:
+        tensor.requires_grad_()
+    try:
+        yield
+    finally:
+        for tensor in tensors:
+            tensor.requires_grad_(False)

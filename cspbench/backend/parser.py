@@ -1,0 +1,161 @@
+"""A T5 with its tokenizer, and everything that can be asked of it without training it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from cspbench.backend.bank import Bank, prompt_length
+from cspbench.backend.hardware import explaining_memory
+from cspbench.backend.network import Network
+from cspbench.backend.packing import PAD, Packed, Row, pack
+from cspbench.backend.runtime import Runtime
+from cspbench.backend.search import search
+from cspbench.backend.text import Codec
+from cspbench.experts import Expert, Route
+from cspbench.files import digest
+from cspbench.observer import Activity, Observer
+from cspbench.stream import Example
+
+T = TypeVar("T")
+
+FORCED_TOKENS = 2048
+"""Target tokens in a teacher-forced batch. Each holds a logit for the whole vocabulary."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """One input on its way through the model."""
+
+    source: list[int]
+    target: Sequence[int]
+    route: Route | None
+
+
+@dataclass(frozen=True)
+class Parser:
+    t5: Any
+    codec: Codec
+    runtime: Runtime
+
+    def source(self, text: str, expert: Expert | None = None) -> list[int]:
+        tokens, limit = self.codec.source(text), self.runtime.options.max_input_tokens
+        if len(tokens) > limit:
+            self.runtime.truncated.add(digest(text))
+        return [PAD] * prompt_length(expert) + tokens[-limit:]
+
+    def ask(self, text: str, route: Route | None = None, sql: str | None = None) -> Ask:
+        source = self.source(text, route.experts[0] if route else None)
+        return Ask(source, () if sql is None else self.codec.target(sql), route)
+
+    def search(self, asks: Sequence[Ask], activity: Activity | None) -> list[tuple[str, float]]:
+        """The best SQL for each, with its log-probability."""
+        settings, hardware = self.runtime.options.decoding, self.runtime.hardware
+
+        def decode(network: Network, batch: Packed, _: Sequence[Ask]) -> list[tuple[str, float]]:
+            found = search(network, batch, settings, hardware)
+            return [(self.codec.decode(tokens), score) for tokens, score in found]
+
+        return self._map(decode, asks, activity)
+
+    def embed(self, asks: Sequence[Ask]) -> list[Tensor]:
+        """The mean of the encoder's last states."""
+
+        def pool(network: Network, batch: Packed, own: Sequence[Ask]) -> list[Tensor]:
+            lengths = [len(ask.source) for ask in own]
+            states = network.encode(batch)[: sum(lengths)].float().cpu()
+            return [one.mean(0) for one in states.split(lengths)]
+
+        return self._map(pool, asks, "embedding")
+
+    def top_logits(self, asks: Sequence[Ask], k: int) -> list[tuple[Tensor, Tensor]]:
+        """The `k` best tokens and their logits at each position of the target."""
+
+        def force(
+            network: Network, batch: Packed, own: Sequence[Ask]
+        ) -> list[tuple[Tensor, Tensor]]:
+            lengths = [len(ask.target) for ask in own]
+            logits, tokens = network.logits(batch)[: sum(lengths)].topk(k)
+            pieces = (x.cpu().split(lengths) for x in (tokens, logits.float()))
+            return [(best, values) for best, values in zip(*pieces, strict=True)]
+
+        return self._map(force, asks, None)
+
+    def matches(
+        self, examples: Sequence[Example], routes: Sequence[Route | None], *, decoded: bool
+    ) -> list[bool]:
+        """Whether the model writes each example's SQL."""
+        pairs = list(zip(examples, routes, strict=True))
+        if decoded:
+            found = self.search([self.ask(example.input, route) for example, route in pairs], None)
+            return [
+                "".join(sql.split()) == "".join(example.sql.split())
+                for (sql, _), example in zip(found, examples, strict=True)
+            ]
+        asks = [self.ask(example.input, route, example.sql) for example, route in pairs]
+        return [
+            best[:, 0].tolist() == ask.target
+            for (best, _), ask in zip(self.top_logits(asks, 1), asks, strict=True)
+        ]
+
+    def _map(
+        self,
+        work: Callable[[Network, Packed, Sequence[Ask]], list[T]],
+        asks: Sequence[Ask],
+        activity: Activity | None,
+    ) -> list[T]:
+        hardware, size = self.runtime.hardware, self.runtime.options.decoding.batch_size
+        observer = self.runtime.observer if activity else Observer()
+        results: dict[int, T] = {}
+        self.t5.eval()
+        with (
+            explaining_memory("decoding.batch_size", size),
+            observer.working(activity or "decoding", len(asks)) as advance,
+            torch.no_grad(),
+            hardware.autocast(),
+        ):
+            for indices in _batches(asks, size):
+                own = [asks[index] for index in indices]
+                bank, rows = self._bank(own)
+                batch = pack(rows).to(hardware.device)
+                results.update(zip(indices, work(Network(self.t5, bank), batch, own), strict=True))
+                advance(len(own))
+        return [results[index] for index in range(len(asks))]
+
+    def _bank(self, asks: Sequence[Ask]) -> tuple[Bank, list[Row]]:
+        """A bank of just the experts that these use, and each one's gates on it."""
+        routes = [ask.route for ask in asks if ask.route]
+        experts = list(dict.fromkeys(expert for route in routes for expert in route.experts))
+        rows = []
+        for ask in asks:
+            gates = dict.fromkeys(experts, 0.0)
+            if ask.route:
+                for expert, weight in zip(ask.route.experts, ask.route.weights, strict=True):
+                    gates[expert] += weight
+            rows.append(Row(ask.source, ask.target, list(gates.values())))
+        exact = all(route.exact or len(route.experts) == 1 for route in routes)
+        return Bank(self.t5, experts, exact=exact), rows
+
+
+def _batches(asks: Sequence[Ask], size: int) -> Iterator[list[int]]:
+    """Batches of one kind of route, with like experts and like lengths together."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    rank: dict[Expert | None, int] = {}
+    order = {}
+    for index, ask in enumerate(asks):
+        lead = ask.route.experts[0] if ask.route else None
+        order[index] = rank.setdefault(lead, len(rank)), len(ask.source)
+        groups[lead and ask.route and (lead.kind, lead.over, ask.route.exact)].append(index)
+    for group in groups.values():
+        batch: list[int] = []
+        tokens = 0
+        for index in sorted(group, key=order.__getitem__):
+            tokens += len(asks[index].target)
+            if batch and (len(batch) == size or tokens > FORCED_TOKENS):
+                yield batch
+                batch, tokens = [], len(asks[index].target)
+            batch.append(index)
+        yield batch

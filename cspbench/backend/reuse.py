@@ -1,0 +1,72 @@
+"""Keeps work from being done twice, within a run and between runs."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+from safetensors import SafetensorError
+from torch import Tensor
+
+from cspbench.backend.weights import load_tensors, save_tensors
+
+T = TypeVar("T")
+Work = tuple[Mapping[str, Tensor], Any]
+"""Tensors, and a JSON value."""
+
+
+@dataclass
+class Shelf:
+    """Whole pieces of work on disk, shared between runs. With no folder it keeps nothing."""
+
+    folder: Path | None
+    seconds_saved: float = 0.0
+    """What reused work first cost, less the time to fetch it. Runs are charged this."""
+
+    def fetch(self, key: str, work: Callable[[], Work]) -> Work:
+        if self.folder is None:
+            return work()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        path = self.folder / f"{key}.safetensors"
+        asked = time.perf_counter()
+        # A second run that wants the same work waits for the first, and does not repeat it.
+        with FileLock(path.with_suffix(".lock")):
+            try:
+                tensors, note = load_tensors(path)
+                seconds, value = json.loads(note)
+            except (FileNotFoundError, SafetensorError):
+                for leftover in self.folder.glob(f"{key}.*.tmp"):
+                    leftover.unlink()
+                started = time.perf_counter()
+                made, value = work()
+                seconds, tensors = time.perf_counter() - started, dict(made)
+                save_tensors(path, tensors, json.dumps([seconds, value]))
+        self.seconds_saved += seconds - (time.perf_counter() - asked)
+        return tensors, value
+
+
+@dataclass
+class Memo:
+    """Single rows' results from this task of the run and the one before.
+
+    It is saved with the run. A row's last digits depend on its batch, so a resumed run must skip
+    the same rows as an undisturbed one.
+    """
+
+    current: dict[str, Any] = field(default_factory=dict)
+    previous: dict[str, Any] = field(default_factory=dict)
+
+    def next_task(self) -> None:
+        self.current, self.previous = {}, self.current
+
+    def fill(self, keys: list[str], compute: Callable[[list[int]], list[T]]) -> list[T]:
+        """The value of each key. `compute` gets one position for each key that has none yet."""
+        self.current |= {key: self.previous[key] for key in keys if key in self.previous}
+        missing = {key: index for index, key in enumerate(keys) if key not in self.current}
+        # Sorted, so that batches do not depend on the order in which rows were asked for.
+        if wanted := sorted(missing):
+            self.current.update(zip(wanted, compute([missing[key] for key in wanted]), strict=True))
+        return [self.current[key] for key in keys]

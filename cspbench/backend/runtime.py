@@ -1,0 +1,100 @@
+"""What all the models of one run share: hardware, settings, seeds, caches and the bill."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cspbench.backend import VERSION
+from cspbench.backend.hardware import Hardware
+from cspbench.backend.reuse import Memo, Shelf
+from cspbench.files import digest
+from cspbench.observer import Observer
+from cspbench.settings import CommonOptions, Training
+
+if TYPE_CHECKING:
+    from cspbench.backend.model import Backend
+
+
+@dataclass
+class Tally:
+    """The work done for one task."""
+
+    steps: int = 0
+    trained: dict[int, Tensor] = field(default_factory=dict)
+    frozen_encoder_parameters: int = 0
+
+    def count(self, steps: int, parameters: Iterable[Tensor]) -> None:
+        self.steps += steps
+        self.trained |= {id(parameter): parameter for parameter in parameters}
+
+    @property
+    def trained_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.trained.values())
+
+
+@dataclass
+class Runtime:
+    hardware: Hardware
+    options: CommonOptions = field(default_factory=CommonOptions)
+    seed: int = 0
+    epoch_cap: int | None = None
+    observer: Observer = field(default_factory=Observer)
+    shelf: Shelf = field(default_factory=lambda: Shelf(None))
+    memo: Memo = field(default_factory=Memo)
+    tally: Tally = field(default_factory=Tally)
+    truncated: set[str] = field(default_factory=set)
+    """Hashes of the inputs that were too long."""
+    untouched: dict[str, Backend] = field(default_factory=dict)
+    """Pretrained models by name, which nothing may train."""
+    _stage: tuple[int, str] = (0, "")
+    _draws: Counter[str] = field(default_factory=Counter)
+
+    def start_task(self) -> None:
+        self.tally = Tally()
+        self.shelf.seconds_saved = 0.0
+        self.memo.next_task()
+
+    def start_stage(self, position: int, name: str) -> random.Random:
+        """Seed everything from the run's seed, the task and the stage, and from nothing earlier."""
+        self._stage = position, name
+        self._draws.clear()
+        seed = self.next_seed("global")
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        return random.Random(self.next_seed("method"))
+
+    def next_seed(self, purpose: str) -> int:
+        """Each purpose has its own sequence, so one's draws do not move another's."""
+        self._draws[purpose] += 1
+        return int(digest(self.seed, self._stage, purpose, self._draws[purpose])[:8], 16)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Leaves torch's generator as it was, so that skipping the work changes nothing after."""
+        device = self.hardware.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            yield
+
+    def epochs(self, settings: Training, *, has_dev: bool) -> int:
+        caps = (settings.epochs, self.epoch_cap, None if has_dev else settings.epochs_without_dev)
+        return min(cap for cap in caps if cap)
+
+    def option_name(self, settings: Training, default: str) -> str:
+        """What `--set` calls these settings."""
+        return next((name for name, value in self.options if value is settings), default)
+
+    def key(self, *content: object) -> str:
+        """A cache key, which also covers whatever outside `content` changes the arithmetic."""
+        arithmetic = VERSION, torch.__version__, self.hardware.name, self.hardware.precision
+        return digest(arithmetic, self.options.max_input_tokens, content)

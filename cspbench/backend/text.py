@@ -1,0 +1,77 @@
+"""Text to tokens and back, without loss.
+
+T5's vocabulary lacks `<`, braces and many letters, and its tokenizer merges white space. New
+tokens could be learned only while the backbone trains, so such characters are spelled with tokens
+that it has, in inputs and targets alike.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import cache, lru_cache
+
+from transformers import PreTrainedTokenizerBase
+
+LESS_THAN = "«"
+ESCAPE = "•"
+"""Stands on both sides of a character's code point."""
+
+_ESCAPED = re.compile(rf"{ESCAPE}(\d{{1,7}}){ESCAPE}")
+_STRING = re.compile(r"""'[^']*'|"[^"]*\"""")
+_MERGED_SPACE = re.compile(r"(?<= ) |[^\S ]")
+
+
+class Codec:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._spell = cache(self._spelling)
+        self.source = lru_cache(2**17)(self._source)
+        self.target = lru_cache(2**17)(self._target)
+        self.size = len(tokenizer)
+
+    def _source(self, text: str) -> list[int]:
+        return self._tokens("".join(map(self._spell, text)))
+
+    def _target(self, sql: str) -> list[int]:
+        spelled = "".join(map(self._spell, sql))
+        # White space has meaning inside a string, and nowhere else.
+        return self._tokens(_STRING.sub(_escape_white_space, spelled))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text = self._text([token for token in tokens if token < self.size])
+        return _ESCAPED.sub(_unescape, text.replace(LESS_THAN, "<")).strip()
+
+    def _spelling(self, character: str) -> str:
+        if character == "<":
+            return LESS_THAN
+        if character.isspace():
+            return character
+        if character in (LESS_THAN, ESCAPE) or not character.isprintable():
+            return _escape(character)
+        probe = f"a{character}a"
+        return character if self._text(self._tokens(probe)) == probe else _escape(character)
+
+    def _tokens(self, text: str) -> list[int]:
+        tokens: list[int] = self._tokenizer(" ".join(text.split()), verbose=False).input_ids
+        return tokens
+
+    def _text(self, tokens: list[int]) -> str:
+        # The usual clean-up would delete the space in a value such as 'Louisville , Kentucky'.
+        return str(
+            self._tokenizer.decode(
+                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+        )
+
+
+def _escape(character: str) -> str:
+    return f"{ESCAPE}{ord(character)}{ESCAPE}"
+
+
+def _escape_white_space(string: re.Match[str]) -> str:
+    return _MERGED_SPACE.sub(lambda space: _escape(space[0]), string[0])
+
+
+def _unescape(escaped: re.Match[str]) -> str:
+    code = int(escaped[1])
+    is_character = 0 < code <= 0x10FFFF and not 0xD800 <= code <= 0xDFFF
+    return chr(code) if is_character else escaped[0]

@@ -1,0 +1,71 @@
+"""The training loop. Every method's backbone and experts go through it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from cspbench.backend.gradients import Gradients
+from cspbench.backend.hardware import explaining_memory
+from cspbench.backend.lane import Lane
+from cspbench.backend.runtime import Runtime
+from cspbench.errors import RunError
+from cspbench.lessons import Step, Trained
+
+STEPS_BETWEEN_NAN_CHECKS = 16
+"""Looking at a loss makes the CPU wait for the GPU."""
+
+
+class Turn(NamedTuple):
+    """One lane's part in a pass."""
+
+    step: Step
+    through_epoch: float
+
+
+def fit(
+    lanes: Sequence[Lane],
+    gradients: Callable[[Mapping[Lane, Step]], Gradients],
+    dev_scores: Callable[[Sequence[Lane]], Sequence[float]],
+    runtime: Runtime,
+    option: str,
+) -> list[Trained]:
+    """Train the lanes side by side. `gradients` answers for every lane's parameters, in order.
+    `option` is what `--set` calls their settings."""
+    settings = lanes[0].settings
+    parameters = [id(parameter) for lane in lanes for parameter in lane.parameters]
+    with (
+        explaining_memory(f"{option}.batch_size", settings.batch_size),
+        runtime.observer.working("training", max(lane.epochs for lane in lanes)) as advance,
+    ):
+        while active := [lane for lane in lanes if lane.active]:
+            passes = list(_interleave({lane: lane.start_epoch() for lane in active}))
+            health = torch.zeros((), device=runtime.hardware.device)
+            for left, turns in zip(range(len(passes) - 1, -1, -1), passes, strict=True):
+                loss, slopes = gradients({lane: turn.step for lane, turn in turns.items()})
+                slope_of = dict(zip(parameters, slopes, strict=True))
+                health += loss
+                for lane, turn in turns.items():
+                    own = [slope_of[id(parameter)] for parameter in lane.parameters]
+                    health += lane.update(own, turn.through_epoch)
+                if left % STEPS_BETWEEN_NAN_CHECKS == 0 and not health.isfinite():
+                    raise RunError(
+                        f"The loss became NaN or infinite in epoch {active[0].epoch}, with "
+                        f"{option}.lr={settings.lr:g}. Try a lower rate, as in "
+                        f"--set {option}.lr={min(settings.lr / 3, 1e-3):.2g}."
+                    )
+                advance(1 / len(passes))
+            if due := [lane for lane in active if lane.check_is_due]:
+                for lane, score in zip(due, dev_scores(due), strict=True):
+                    lane.judge(score)
+    return [lane.finish() for lane in lanes]
+
+
+def _interleave(epochs: Mapping[Lane, Sequence[Step]]) -> Iterator[dict[Lane, Turn]]:
+    """Spread each lane's steps over the longest lane's, so that passes are evenly full."""
+    passes: list[dict[Lane, Turn]] = [{} for _ in range(max(map(len, epochs.values())))]
+    for offset, (lane, steps) in enumerate(epochs.items()):
+        for index, step in enumerate(steps):
+            slot = (index * len(epochs) + offset) * len(passes) // (len(steps) * len(epochs))
+            passes[slot][lane] = Turn(step, index / len(steps))
+    yield from passes

@@ -1,0 +1,84 @@
+"""Loads T5 checkpoints, and tells one set of weights from another."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, T5ForConditionalGeneration
+from transformers.utils import logging
+
+from cspbench.backend.text import Codec
+from cspbench.errors import UserError
+from cspbench.files import replacing
+
+
+def load_pretrained(name: str, device: torch.device) -> tuple[Any, Codec]:
+    """A model from a folder or the Hugging Face Hub, in fp32, and its tokenizer."""
+    try:
+        config = AutoConfig.from_pretrained(name)
+        if config.model_type != "t5":
+            raise UserError(f"{name} is a {config.model_type} model. The backbone must be a T5.")
+        t5: Any
+        # A resumed run loads models at other moments, so loading must draw no random numbers.
+        with _quiet(), torch.random.fork_rng([]):
+            t5, report = T5ForConditionalGeneration.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True
+            )
+        codec = Codec(AutoTokenizer.from_pretrained(name))
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot load the model {name}: {str(error).splitlines()[0]}\n"
+            "--model takes a name on the Hugging Face Hub, or a folder with a model and tokenizer."
+        ) from error
+    if missing := report["missing_keys"]:
+        raise UserError(f"The model {name} has no weights for {min(missing)}.")
+    if codec.decode(codec.target("select 1")) != "select 1":
+        raise UserError(f"The model {name} has no working tokenizer. Save one in its folder.")
+    return t5.to(device), codec
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the loader's bar and its warning about Flan's head. Downloads still show theirs."""
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(level)
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """A hash of the sums of each matrix's bits by row and by column.
+
+    The sums are exact and are taken where the weights are, so a GPU copies almost nothing.
+    """
+    sums = []
+    for tensor in tensors.values():
+        bits = tensor.detach().contiguous().view(torch.int32)
+        sums += [bits.sum(0), bits.sum(1)] if bits.ndim == 2 else [bits.flatten().long()]
+    layout = [(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
+    content = repr(layout).encode() + torch.cat(sums).cpu().numpy().tobytes()
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
+    copies = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+    with replacing(path) as draft:
+        # Through Python's own file, so that a full disk is an OSError.
+        draft.write_bytes(safetensors.torch.save(copies, {"note": note}))
+
+
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
+    with safetensors.safe_open(path, "pt") as file:
+        # Cloned so that nothing stays mapped to a file that is about to be replaced.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return tensors, file.metadata()["note"]

@@ -1,0 +1,116 @@
+"""What a run shows on standard error while it works."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from cspbench.cli.console import err, say
+from cspbench.observer import Activity, Observer
+from cspbench.plan import Plan
+from cspbench.report import terminal
+from cspbench.result import Result
+
+SECONDS_BEFORE_FORECAST = 20
+SECONDS_BETWEEN_LOG_LINES = 60
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} seconds"
+
+
+def forecast(plan: Plan, position: int, seconds_per_epoch: float) -> float:
+    """The seconds that the remaining tasks would train for, at this task's pace for each
+    character. Methods differ in what they train, so this takes the longer of the two budgets."""
+    sizes = [sum(len(row.input) + len(row.sql) for row in task.train) for task in plan.tasks]
+    epochs = max(plan.options.backbone.epochs, plan.options.expert.epochs)
+    epochs = min(epochs, plan.config.epochs or epochs)
+    return seconds_per_epoch * epochs * sum(sizes[position:]) / sizes[position]
+
+
+class Display(Observer):
+    _plan: Plan
+
+    def __init__(self) -> None:
+        self._position = 0
+        self._owes_forecast = False
+        self._started = time.monotonic()
+
+    def run_started(self, plan: Plan, result: Result, folder: Path) -> None:
+        self._plan = plan
+        device = result.environment["device"]
+        say(f"{terminal.text(terminal.label(result))}: {terminal.conditions(result)}, on {device}")
+        if result.finished_tasks:
+            say(f"Resuming after {result.finished_tasks} of {len(plan.tasks)} tasks.")
+        if device == "cpu" and result.recipe != "quick":
+            self._owes_forecast = True
+            say(f"The {result.recipe} recipe is made for a GPU. On a CPU, try --recipe quick.")
+
+    def task_started(self, position: int) -> None:
+        self._position = position
+        task = self._plan.tasks[position]
+        say(
+            f"\nStep {position + 1} of {len(self._plan.tasks)}: "
+            f"task {self._plan.setup.order[position]} ({terminal.text(task.name)}), "
+            f"{len(task.train)} examples"
+        )
+
+    def task_finished(self, result: Result) -> None:
+        if result.status != "complete":  # The last matrix is a result, on standard output.
+            err.print(*terminal.matrix_tables(result))
+        if rates := result.routing[-1]:
+            say(
+                f"Of the questions of learned tasks, {rates.right_task:.0f}% went to the right "
+                f"task and {rates.selected_seen:.0f}% to a single expert."
+            )
+        say(f"{duration(time.monotonic() - self._started)} so far.")
+
+    def note(self, message: str) -> None:
+        say(f"Note: {terminal.text(message)}")
+
+    @contextmanager
+    def working(self, activity: Activity, total: float) -> Iterator[Callable[[float], None]]:
+        started = logged = time.monotonic()
+        done = 0.0
+
+        def advance(amount: float) -> None:
+            nonlocal done, logged
+            done += amount
+            bar.advance(row, amount)
+            now = time.monotonic()
+            pace = (now - started) / done
+            if activity == "training" and now - started > SECONDS_BEFORE_FORECAST:
+                self._forecast(pace)
+            if not err.is_terminal and now - logged > SECONDS_BETWEEN_LOG_LINES:
+                logged = now
+                say(f"  {activity}: {done / total:.0%}, {duration(pace * (total - done))} left")
+
+        with Progress(
+            TextColumn("  {task.description}"),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=err,
+            transient=True,
+            disable=not err.is_terminal,
+            redirect_stdout=False,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+        ) as bar:
+            row = bar.add_task(activity, total=total)
+            yield advance
+
+    def _forecast(self, seconds_per_epoch: float) -> None:
+        if self._owes_forecast:
+            self._owes_forecast = False
+            seconds = forecast(self._plan, self._position, seconds_per_epoch)
+            say(
+                f"At this pace the run will take roughly {duration(seconds)}. "
+                "--recipe quick takes minutes."
+            )

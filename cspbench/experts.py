@@ -1,0 +1,72 @@
+"""Experts, the small modules that steer a frozen backbone, and routes over them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Lora:
+    """W + (alpha / rank) B A, on every linear layer with one of these names."""
+
+    rank: int = 8
+    alpha: float = 16
+    targets: tuple[str, ...] = ("q", "v")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """h + Up(ReLU(Down h)), after every self-attention and feed-forward layer."""
+
+    reduction: int = 16
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Vectors in front of the encoder's input, and of the prompts that it is built over."""
+
+    length: int = 150
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """AdapterFusion: at each adapter site, attention over the adapters that it is built over."""
+
+
+ExpertKind = Lora | Adapter | Prompt | Fusion
+
+PETS: dict[str, ExpertKind] = {"lora": Lora(), "adapter": Adapter(), "prompt": Prompt()}
+"""The modules of the papers, by the names that methods' `pet` options use."""
+
+
+@dataclass(frozen=True, eq=False)
+class Expert:
+    kind: ExpertKind
+    weights: Tensor
+    """All its parameters in one tensor, which training changes in place.
+    `Backend.tensors` gives them by name."""
+    over: tuple[Expert, ...] = ()
+    """The frozen experts that it builds on."""
+
+    def copy(self) -> Expert:
+        return Expert(self.kind, self.weights.clone(), self.over)
+
+
+@dataclass(frozen=True)
+class Route:
+    """The experts that answer one question, all of one kind, and the weight of each."""
+
+    experts: tuple[Expert, ...]
+    weights: tuple[float, ...]
+    exact: bool = True
+    """Whether the experts' outputs are averaged. If not, their parameters are."""
+
+    def __post_init__(self) -> None:
+        if len(self.experts) != len(self.weights):
+            raise ValueError("A route needs one weight for each expert.")
+        if len({(expert.kind, expert.over) for expert in self.experts}) != 1:
+            raise ValueError("A route needs one or more experts, all of one kind.")

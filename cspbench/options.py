@@ -1,0 +1,65 @@
+"""Resolves a method's options: its defaults, then the recipe's, then the user's."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from cspbench.errors import UserError, unknown
+from cspbench.method import Method
+from cspbench.recipes import RECIPES
+from cspbench.settings import CommonOptions
+
+
+def resolve(method: type[Method], recipe: str, overrides: Mapping[str, object]) -> CommonOptions:
+    values = flatten(method.Options())
+    for layer in (RECIPES[recipe].options, method.recipes.get(recipe, {}), overrides):
+        for key, value in layer.items():
+            if key not in values:
+                raise unknown(f"option of {method.name}", key, values)
+            values[key] = value
+    try:
+        return method.Options.model_validate(_nest(values))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        subject = f"Option {key}={fault['input']}" if key else f"Options of {method.name}"
+        raise UserError(f"{subject}: {fault['msg']}.") from None
+
+
+def flatten(options: BaseModel) -> dict[str, Any]:
+    """Every value as JSON, under the dotted key that `--set` takes."""
+    plain = options.model_dump(mode="json")
+    values = {}
+    for name, value in options:
+        if isinstance(value, BaseModel):
+            values |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
+        else:
+            values[name] = plain[name]
+    return values
+
+
+def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *groups, name = key.split(".")
+        level = nested
+        for group in groups:
+            level = level.setdefault(group, {})
+        level[name] = value
+    return nested
+
+
+def parse_assignment(text: str) -> tuple[str, object]:
+    """Read `KEY=VALUE`. The value stays text for its option's type to parse, except for
+    `null` and lists, which are JSON."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise UserError(f"--set takes KEY=VALUE, not {text!r}.")
+    if value != "null" and not value.startswith("["):
+        return key, value
+    try:
+        return key, json.loads(value)
+    except json.JSONDecodeError as error:
+        raise UserError(f"Option {key}={value} is not a JSON list: {error.msg}.") from None

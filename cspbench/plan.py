@@ -1,0 +1,174 @@
+"""Turns a user's `Config` into exactly what a run will do, before any model is loaded."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import TypeVar, get_args
+
+from cspbench import backend, data, scoring
+from cspbench.config import Config, Split
+from cspbench.database import Database
+from cspbench.errors import UserError, unknown
+from cspbench.files import digest, file_digest
+from cspbench.method import Method
+from cspbench.options import flatten, resolve
+from cspbench.plugins import find_method
+from cspbench.provenance import ModelSource, code_digest, find_model
+from cspbench.recipes import RECIPES, RowLimits
+from cspbench.result import Data, Setup
+from cspbench.settings import CommonOptions
+from cspbench.stream import Example, InputStyle, Question, Splits, Stream, Task
+
+Q = TypeVar("Q", bound=Question)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    method: type[Method]
+    options: CommonOptions
+    model: ModelSource
+    tasks: list[Splits]
+    """In run order. `test` holds the rows that fill the matrix, which may be the dev rows."""
+    setup: Setup
+
+    @cached_property
+    def databases(self) -> dict[str, Database]:
+        return _databases(self.tasks)
+
+    def task(self, position: int) -> Task:
+        """What the method may learn from."""
+        splits, needs = self.tasks[position], self.method.needs
+        return Task(
+            position=position,
+            train=list(splits.train),
+            dev=list(splits.dev),
+            unlabelled=[row.question() for row in splits.unlabelled] if needs.unlabelled else [],
+        )
+
+
+def make_plan(config: Config) -> Plan:
+    method = find_method(config.method) if isinstance(config.method, str) else config.method
+    stream = data.find_stream(config.stream) if isinstance(config.stream, str) else config.stream
+    recipe, style = config.recipe or stream.default_recipe, config.input or stream.default_input
+    _check(config, recipe, style)
+    options = resolve(method, recipe, config.options)
+    defaults = flatten(resolve(method, recipe, {}))
+    model = find_model(config.model or RECIPES[recipe].model)
+
+    data.ensure(stream.sources)
+    all_tasks = stream.load()
+    order = _order(config, stream, len(all_tasks))
+    limits = RowLimits(*[config.limit] * 3) if config.limit else RECIPES[recipe].rows
+    tasks = {number: _rows(all_tasks[number], limits, config.split, style) for number in order}
+    _check_rows(stream, list(tasks.values()), config.split)
+
+    setup = Setup(
+        method=method.name,
+        method_code=code_digest(method),
+        options=flatten(options),
+        overrides={key: value for key, value in flatten(options).items() if value != defaults[key]},
+        needs=asdict(method.needs),
+        stream=stream.name,
+        order=order,
+        order_name=_order_name(order, stream, len(all_tasks)),
+        task_names=[task.name for task in tasks.values()],
+        recipe=recipe,
+        model=model.name,
+        model_files=model.files,
+        seed=config.seed,
+        limit=config.limit,
+        epochs=config.epochs,
+        split=config.split,
+        input=style,
+        test_sizes=[len(task.test) for task in tasks.values()],
+        data=_describe([tasks[number] for number in sorted(tasks)]),
+        versions={"backend": backend.VERSION, "scoring": scoring.VERSION},
+    )
+    return Plan(config, method, options, model, list(tasks.values()), setup)
+
+
+def _check(config: Config, recipe: str, style: str) -> None:
+    for kind, name, known in (
+        ("recipe", recipe, RECIPES),
+        ("split", config.split, get_args(Split)),
+        ("input", style, get_args(InputStyle)),
+    ):
+        if name not in known:
+            raise unknown(kind, name, known)
+    for flag, number in (("--limit", config.limit), ("--epochs", config.epochs)):
+        if number is not None and number < 1:
+            raise UserError(f"{flag} must be at least 1, not {number}.")
+    if config.cold_start and config.order is not None:
+        raise UserError("--cold-start and --order both set the order. Give one.")
+
+
+def _order(config: Config, stream: Stream, count: int) -> list[int]:
+    if config.cold_start:
+        if stream.cold_start is None:
+            raise UserError(f"{stream.name} has no cold-start order. Give one with --order.")
+        return list(stream.cold_start)
+    order = list(range(count) if config.order is None else config.order)
+    if not order:
+        raise UserError("The order has no tasks.")
+    for number in order:
+        if not 0 <= number < count:
+            raise UserError(f"{stream.name} has tasks 0 to {count - 1}, and no task {number}.")
+        if order.count(number) > 1:
+            raise UserError(f"--order has task {number} more than once.")
+    return order
+
+
+def _order_name(order: list[int], stream: Stream, count: int) -> str:
+    if order == list(range(count)):
+        return "warm"
+    return "cold" if order == list(stream.cold_start or ()) else "custom"
+
+
+def _rows(task: Splits, limits: RowLimits | None, split: Split, style: InputStyle) -> Splits:
+    def kept(rows: Sequence[Q], limit: int | None) -> tuple[Q, ...]:
+        # The same rows for every seed, and a larger limit keeps those of a smaller one.
+        ranked = sorted(range(len(rows)), key=lambda index: digest(rows[index].text, index))
+        chosen = (rows[index] for index in sorted(ranked[:limit]))
+        if style == "published":
+            return tuple(chosen)
+        return tuple(replace(row, input=row.database.input_for(row.text)) for row in chosen)
+
+    train, dev, test = limits or (None, None, None)
+    return Splits(
+        name=task.name,
+        train=kept(task.train, train),
+        dev=kept(task.dev, dev),
+        test=kept(task.test if split == "test" else task.dev, test),
+        unlabelled=kept(task.unlabelled, train),
+    )
+
+
+def _check_rows(stream: Stream, tasks: Sequence[Splits], split: Split) -> None:
+    for task in tasks:
+        for name, rows in (("train", task.train), (split, task.test)):
+            if not rows:
+                raise UserError(f"Task {task.name} of {stream.name} has no {name} rows.")
+    ids = [row.id for task in tasks for row in task.test]
+    if len(set(ids)) != len(ids):
+        raise UserError(f"The examples of {stream.name} do not all have different ids.")
+
+
+def _databases(tasks: Sequence[Splits]) -> dict[str, Database]:
+    return {row.database.id: row.database for task in tasks for row in task.rows()}
+
+
+def _describe(tasks: Sequence[Splits]) -> Data:
+    def content(row: Question) -> list[object]:
+        answer = (row.id, row.sql) if isinstance(row, Example) else None
+        return [row.database.id, row.text, row.input, answer]
+
+    splits = [split for x in tasks for split in (x.train, x.dev, x.test, x.unlabelled)]
+    return Data(
+        fingerprint=digest([[content(row) for row in split] for split in splits]),
+        databases={
+            name: file_digest(database.path)[:16]
+            for name, database in sorted(_databases(tasks).items())
+            if database.path
+        },
+    )

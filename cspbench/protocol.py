@@ -1,0 +1,144 @@
+"""The continual loop: learn a task, answer the test questions, save, and go on."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cspbench.config import Config
+from cspbench.errors import RunError
+from cspbench.method import Prediction
+from cspbench.observer import Observer
+from cspbench.plan import Plan, make_plan
+from cspbench.result import Result, Scored
+from cspbench.scoring import Scorer
+from cspbench.store import RunFolder
+from cspbench.stream import Example
+from cspbench.summary import slices, with_step
+
+if TYPE_CHECKING:
+    from cspbench.backend.learner import Learner
+
+
+@dataclass(frozen=True)
+class Run:
+    result: Result
+    folder: RunFolder
+
+
+def run(config: Config, observer: Observer | None = None) -> Run:
+    """Run a method on a stream, or finish what an earlier call left undone."""
+    plan, observer = make_plan(config), observer or Observer()
+    folder = RunFolder.of(plan.setup, Path(config.out).expanduser())
+    if folder.has_result() and (result := folder.result()).status == "complete":
+        return Run(result, folder)
+
+    from cspbench.backend.learner import Learner  # Imports torch, which takes seconds.
+
+    # Loaded first, so that a wrong --model or --device leaves no folder behind.
+    learner = Learner(plan, observer)
+    with folder.locked():
+        result = folder.result() if folder.has_result() else Result(**dict(plan.setup))
+        try:
+            if result.status != "complete":
+                result = _learn_stream(plan, learner, folder, result, observer)
+        except Exception as error:
+            _record_failure(folder, error)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise RunError(
+                    f"{error.strerror}, in {folder.path} or the cache. Free some space and repeat "
+                    "the command: it resumes from the last finished task."
+                ) from error
+            raise
+    return Run(result, folder)
+
+
+def _learn_stream(
+    plan: Plan, learner: Learner, folder: RunFolder, result: Result, observer: Observer
+) -> Result:
+    if result.finished_tasks:
+        learner.restore(folder.state(result.finished_tasks - 1))
+    result.status, result.error = "running", None
+    result.environment = _environment(result, learner)
+    folder.write_result(result)
+    observer.run_started(plan, result, folder.path)
+
+    with Scorer() as scorer:
+        for position in range(result.finished_tasks, len(plan.tasks)):
+            observer.task_started(position)
+            learner.learn(plan.task(position))
+            rows = _examine(plan, learner, position, scorer)
+            state = learner.save(folder.state(position))
+
+            result = with_step(result, rows)
+            result.cost, result.truncated_inputs = learner.cost, learner.truncated_inputs
+            for note in dict.fromkeys(learner.method.notes):
+                if note not in result.notes:
+                    result.notes.append(note)
+                    observer.note(note)
+            if result.finished_tasks == len(plan.tasks):
+                result.status, result.slices = "complete", slices(plan.tasks, rows, scorer)
+
+            folder.write_predictions(position, rows)
+            folder.write_result(result)
+            folder.prune(state)
+            observer.task_finished(result)
+    return result
+
+
+def _examine(plan: Plan, learner: Learner, position: int, scorer: Scorer) -> list[Scored]:
+    """Ask about every task so far, and the next one unless the method needs a task's id."""
+    told = plan.method.needs.task_id
+    tasks = plan.tasks[: position + 1 if told else position + 2]
+    asked = [(number, row) for number, task in enumerate(tasks) for row in task.test]
+    questions = [row.question(number if told else None) for number, row in asked]
+    rows = _score(asked, learner.answer(position, questions), scorer)
+
+    if ahead := [(number, row) for number, row in asked if number > position]:
+        answers = learner.answer_untrained([row.question() for _, row in ahead])
+        rows += _score(ahead, [Prediction(sql) for sql in answers], scorer, untrained=True)
+    return rows
+
+
+def _score(
+    asked: Sequence[tuple[int, Example]],
+    predictions: Sequence[Prediction],
+    scorer: Scorer,
+    *,
+    untrained: bool = False,
+) -> list[Scored]:
+    return [
+        Scored(
+            id=row.id,
+            task=task,
+            db_id=row.database.id,
+            question=row.text,
+            gold=row.sql,
+            pred=prediction.sql,
+            routing=prediction.routing,
+            untrained=untrained,
+            **asdict(scorer.score(row.database, row.sql, prediction.sql)),
+        )
+        for (task, row), prediction in zip(asked, predictions, strict=True)
+    ]
+
+
+def _environment(result: Result, learner: Learner) -> dict[str, object]:
+    """This machine, and under "earlier" any other that did some of the tasks."""
+    now, before = learner.environment(), dict(result.environment)
+    earlier = before.pop("earlier", [])
+    if result.finished_tasks and before != now:
+        earlier = [*earlier, before | {"until_task": result.finished_tasks}]
+    return now | {"earlier": earlier} if earlier else now
+
+
+def _record_failure(folder: RunFolder, error: Exception) -> None:
+    # Read back, since the result in memory may count a task whose files were not all written.
+    with suppress(OSError):
+        if folder.has_result() and (result := folder.result()).status != "complete":
+            result.status, result.error = "failed", f"{type(error).__name__}: {error}"
+            folder.write_result(result)

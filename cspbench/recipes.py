@@ -1,0 +1,68 @@
+"""The three budgets that a run can have. Each is the same for every method."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class RowLimits(NamedTuple):
+    """The most rows kept of each task. Unlabelled questions follow `train`."""
+
+    train: int
+    dev: int
+    test: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    rows: RowLimits | None = None
+    options: Mapping[str, object] = field(default_factory=dict)
+
+
+RECIPES = {
+    "quick": Recipe(
+        model="google-t5/t5-small",
+        rows=RowLimits(train=48, dev=16, test=40),
+        options={
+            "backbone.lr": 1e-3,
+            "backbone.batch_size": 8,
+            "backbone.epochs": 12,
+            "backbone.first_check": 8,
+            "backbone.check_every": 2,
+            "backbone.dropout": False,
+            "expert.lr": 5e-3,
+            "expert.batch_size": 2,
+            "expert.epochs": 12,
+            "expert.first_check": 8,
+            "expert.dropout": False,
+            "decoding.beams": 1,
+            "decoding.batch_size": 64,
+        },
+    ),
+    "standard": Recipe(model="google-t5/t5-base"),
+    "paper": Recipe(
+        model="google/t5-base-lm-adapt",
+        options={
+            "backbone.lr": 1e-4,
+            "backbone.batch_size": 8,
+            "backbone.epochs": 150,
+            "backbone.first_check": 51,
+            "backbone.patience": 11,
+            "backbone.dev_score": "decoded",
+            "backbone.decay": False,
+            "expert.lr": 1e-3,
+            "expert.batch_size": 8,
+            "expert.epochs": 300,
+            "expert.epochs_without_dev": 81,
+            "expert.first_check": 52,
+            "expert.check_every": 1,
+            "expert.patience": 31,
+            "expert.dev_score": "decoded",
+            "expert.decay": False,
+            # The papers' 5 to 256 tokens include the decoder's start token.
+            "decoding.min_tokens": 4,
+            "decoding.max_tokens": 255,
+        },
+    ),
+}

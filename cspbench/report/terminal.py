@@ -1,0 +1,123 @@
+"""Tables for a terminal of 80 columns."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from cspbench.report.comparison import Group
+from cspbench.result import Metrics, Result
+
+METRICS = {"acc_a": "ACC_a", "acc_w": "ACC_w", "bwt": "BWT", "fwt": "FWT"}
+SLICES = {"novel_sql": "novel SQL", "gold_returns_rows": "gold returns rows"}
+MOST_TASKS_AS_PAIRS = 7
+
+
+def number(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:z.{digits}f}"
+
+
+def text(value: object) -> Text:
+    """Text that a terminal shows and does not act on."""
+    return Text("".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value)))
+
+
+def new_table(labels: Sequence[str], numbers: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+    for label in labels:
+        table.add_column(label, overflow="fold")
+    for label in numbers:
+        table.add_column(label, justify="right", no_wrap=True)
+    return table
+
+
+def conditions(result: Result) -> Text:
+    order = f"{result.order_name} start"
+    if result.order_name == "custom":
+        order = f"order {','.join(map(str, result.order))}"
+    parts = [result.stream, order, result.model, f"{result.recipe} recipe", f"{result.input} input"]
+    parts += [
+        f"{name} {n}" for name, n in (("limit", result.limit), ("epochs", result.epochs)) if n
+    ]
+    parts += ["dev rows"] if result.split == "dev" else []
+    return text(", ".join(parts))
+
+
+def matrix_tables(result: Result) -> list[Table]:
+    """The rows filled so far: EM/EX in one table where that fits, else a table for each."""
+    shown = min(result.finished_tasks + 1, len(result.order))
+    together = len(result.order) <= MOST_TASKS_AS_PAIRS
+    tables = []
+    for scores in [("em", "ex")] if together else [("em",), ("ex",)]:
+        headers = [f"{'on ' * together}{task}" for task in result.order[:shown]]
+        table = new_table(["/".join(scores).upper()], headers)
+        for step in range(result.finished_tasks):
+            cells = []
+            for task in range(shown):
+                values = [result.matrix[score][step][task] for score in scores]
+                cell = "/".join(number(value, 0) for value in values) if task <= step + 1 else ""
+                style = "bold" if task == step else "dim" if task > step else ""
+                cells.append(Text(cell, style=style))
+            table.add_row(f"after {result.order[step]}", *cells)
+        tables.append(table)
+    return tables
+
+
+def metrics_table(result: Result) -> Table:
+    table = new_table(["Score"], [*METRICS.values(), "Forgetting", "Rows"])
+    for score, metrics in result.metrics.items():
+        values = [number(getattr(metrics, name)) for name in (*METRICS, "forgetting")]
+        rows = f"{sum(result.scored_rows[score])} of {sum(result.test_sizes)}"
+        table.add_row(score, *values, rows)
+    return table
+
+
+def slices_table(result: Result) -> Table:
+    table = new_table(["Final accuracy"], ["EM", "EX", "Rows"])
+    for name, part in result.slices.items():
+        if part.rows:
+            values = (number(part.accuracy[score]) for score in ("em", "ex"))
+            table.add_row(SLICES.get(name, name), *values, str(part.rows))
+    return table
+
+
+def summary(result: Result) -> list[Table | Text]:
+    """All that is shown of one run."""
+    tables = [*matrix_tables(result), metrics_table(result), slices_table(result)]
+    remarks = [f"Note: {note}" for note in result.notes]
+    if result.truncated_inputs:
+        remarks.append(f"Inputs cut to max_input_tokens: {result.truncated_inputs}.")
+    return [*(x for table in tables for x in (table, Text())), *map(text, remarks)]
+
+
+def group_table(group: Group) -> Table:
+    table = new_table(["Method", "Uses"], ["Seed", *METRICS.values()])
+    labels = [(label(entry.result), entry.result.seed) for entry in group.entries]
+    repeats = Counter(labels)
+    rows = zip(group.entries, labels, strict=True)
+    last_is_bound = False
+    for entry, (name, seed) in sorted(rows, key=lambda row: is_bound(row[0].result)):
+        if is_bound(entry.result) and not last_is_bound:
+            table.add_section()
+        last_is_bound = is_bound(entry.result)
+        # Two versions of a method's code have the same name.
+        suffix = f" #{entry.folder.path.name[-10:]}" if repeats[name, seed] > 1 else ""
+        uses = " ".join(need for need, used in entry.result.needs.items() if used)
+        pairs = [_pair(entry.metrics, metric) for metric in METRICS]
+        table.add_row(text(name + suffix), text(uses or "-"), str(seed), *pairs)
+    return table
+
+
+def is_bound(result: Result) -> bool:
+    """A method that is told each question's task solves an easier problem."""
+    return result.needs.get("task_id", False)
+
+
+def label(result: Result) -> str:
+    return " ".join([result.method, *(f"{key}={value}" for key, value in result.overrides.items())])
+
+
+def _pair(metrics: dict[str, Metrics], name: str) -> str:
+    return "/".join(number(getattr(metrics[score], name)) for score in ("em", "ex"))

@@ -1,0 +1,132 @@
+"""The records of a run: `result.json`, and one line for each prediction."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from cspbench.files import digest
+from cspbench.method import Routing
+
+FORMAT = 1
+
+Matrix = list[list[float | None]]
+"""`matrix[i][j]` is the percentage on the j-th task after learning the i-th."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(protected_namespaces=(), defer_build=True)
+
+
+class Data(Record):
+    fingerprint: str
+    """Of the rows used and their input text."""
+    databases: dict[str, str]
+    """A hash of each database that was present."""
+
+
+class Setup(Record):
+    """Everything that decides a run's numbers."""
+
+    method: str
+    method_code: str
+    options: dict[str, Any]
+    overrides: dict[str, Any]
+    needs: dict[str, bool]
+    stream: str
+    order: list[int]
+    order_name: str
+    task_names: list[str]
+    recipe: str
+    model: str
+    model_files: str | None
+    seed: int
+    limit: int | None
+    epochs: int | None
+    split: str
+    input: str
+    test_sizes: list[int]
+    data: Data
+    versions: dict[str, int]
+
+    def identity(self) -> str:
+        return digest(self.model_dump(mode="json", include=set(Setup.model_fields)))
+
+
+@dataclass(frozen=True)
+class Metrics:
+    acc_a: float | None = None
+    acc_w: float | None = None
+    bwt: float | None = None
+    fwt: float | None = None
+    forgetting: float | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float = 0.0
+    """Learning and predicting. Reused work counts as what it first took."""
+    steps: int = 0
+    """Optimiser steps. Experts that are trained together each count their own."""
+    peak_memory: int | None = None
+    trained_parameters: int = 0
+    """Those that learning the latest task updated."""
+    stored_parameters: int = 0
+    stored_examples: int = 0
+
+
+@dataclass(frozen=True)
+class RoutingRates:
+    """Percentages after one task. "Seen" questions are from the tasks learned so far."""
+
+    selected_seen: float
+    right_task: float
+    """Of seen questions, those whose best expert was trained on their own task."""
+    selected_unseen: float | None
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Accuracy on some of the rows, after the last task."""
+
+    rows: int
+    accuracy: dict[str, float | None]
+
+
+class Result(Setup):
+    format: int = FORMAT
+    status: Literal["running", "complete", "failed"] = "running"
+    error: str | None = None
+    finished_tasks: int = 0
+    matrix: dict[str, Matrix] = {}
+    untrained: dict[str, list[float | None]] = {}
+    """The pretrained model's accuracy on each task, which FWT subtracts."""
+    scored_rows: dict[str, list[int]] = {}
+    """How many rows of each task have a verdict."""
+    metrics: dict[str, Metrics] = {}
+    slices: dict[str, Slice] = {}
+    routing: list[RoutingRates | None] = []
+    truncated_inputs: int = 0
+    notes: list[str] = []
+    cost: Cost = Cost()
+    environment: dict[str, Any] = {}
+
+
+class Scored(Record):
+    """One prediction and its verdicts. A verdict is null where the row cannot be scored."""
+
+    id: str
+    task: int
+    """Its position in the run."""
+    db_id: str
+    question: str
+    gold: str
+    pred: str
+    em: bool | None
+    ex: bool | None
+    em_paper: bool | None
+    ex_paper: bool | None
+    hardness: str | None
+    routing: Routing | None = None
+    untrained: bool = False
+    """Whether the pretrained model made it, as the baseline of FWT."""

@@ -1,0 +1,66 @@
+"""Typed settings: how to train, how to decode, and the options that every method has."""
+
+from typing import Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def but(self, **changes: object) -> Self:
+        """A copy with some values changed."""
+        return self.model_validate({**dict(self), **changes})
+
+
+class Training(Settings):
+    """One stage of training."""
+
+    lr: PositiveFloat = Field(le=1e30)
+    batch_size: PositiveInt
+    """Examples a step. Experts that are trained together each take this many."""
+    epochs: PositiveInt
+    epochs_without_dev: PositiveInt | None = None
+    """A lower cap for training that has no dev rows to stop on."""
+    first_check: PositiveInt = 1
+    """The first epoch after which dev rows are scored."""
+    check_every: PositiveInt = 1
+    patience: PositiveInt | None = None
+    """Stop after this many checks in a row that are worse than the best."""
+    dev_score: Literal["forced", "decoded"] = "forced"
+    """"forced" needs one pass: a row is right when greedy decoding would give its gold tokens.
+    "decoded" runs the search and compares text, ignoring white space."""
+    optimizer: Literal["adam", "adafactor"] = "adam"
+    weight_decay: NonNegativeFloat = 0.0
+    clip: PositiveFloat = 5.0
+    warmup_steps: NonNegativeInt = 0
+    decay: bool = True
+    """Whether the rate falls linearly to zero over the epochs."""
+    restart_optimizer: bool = False
+    """Whether the optimiser forgets its moments at every epoch."""
+    dropout: bool = True
+
+
+class Decoding(Settings):
+    beams: int = Field(default=4, ge=1, le=64)
+    min_tokens: NonNegativeInt = 0
+    max_tokens: int = Field(default=256, ge=1, le=2048)
+    batch_size: PositiveInt = 128
+
+
+class CommonOptions(Settings):
+    """The options of every method. These defaults are the `standard` recipe."""
+
+    backbone: Training = Training(lr=3e-4, batch_size=16, epochs=20, first_check=10)
+    expert: Training = Training(lr=2e-3, batch_size=8, epochs=40, first_check=20, check_every=2)
+    decoding: Decoding = Decoding()
+    max_input_tokens: PositiveInt = 512
+    """A longer input loses its beginning. Prompts do not count."""

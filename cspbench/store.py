@@ -1,0 +1,111 @@
+"""Run folders: write, resume and read.
+
+Writing `result.json` is what finishes a task. Everything that it counts on is on disk by then, and
+nothing that the last one counted on is removed until after.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from cspbench.errors import UserError
+from cspbench.files import write_text
+from cspbench.result import FORMAT, Result, Scored, Setup
+
+RESULT = "result.json"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, setup: Setup, out: Path) -> RunFolder:
+        parts = setup.method, setup.stream, setup.order_name, setup.recipe, f"seed{setup.seed}"
+        label = re.sub(r"[^\w-]+", "_", "-".join(part[:30] for part in parts))
+        return cls(out / f"{label}-{setup.identity()[:10]}")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system releases the lock if this process dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+            raise UserError(f"Cannot make the folder {self.path}: {error.strerror}.") from None
+        try:
+            held = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is already working on {self.path}.") from None
+        with held:
+            yield
+
+    def has_result(self) -> bool:
+        return (self.path / RESULT).is_file()
+
+    def result(self) -> Result:
+        path = self.path / RESULT
+        try:
+            content = json.loads(path.read_bytes())
+            version = content.get("format") if isinstance(content, dict) else None
+            if isinstance(version, int) and version > FORMAT:
+                raise UserError(f"{path} has format {version}, from a newer cspbench. Upgrade.")
+            return Result.model_validate(content)
+        except (OSError, ValueError) as error:
+            raise _damaged(path, error) from None
+
+    def write_result(self, result: Result) -> None:
+        content = {"format": FORMAT, "status": result.status} | result.model_dump(mode="json")
+        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
+        write_text(self.path / RESULT, "{\n" + ",\n".join(lines) + "\n}\n")
+
+    def predictions(self, position: int) -> list[Scored]:
+        """Those made after learning the task at this position."""
+        path = self._predictions(position)
+        try:
+            return [Scored(**json.loads(line)) for line in path.read_bytes().splitlines()]
+        except (OSError, ValueError, TypeError) as error:
+            raise _damaged(path, error) from None
+
+    def write_predictions(self, position: int, rows: Sequence[Scored]) -> None:
+        lines = (json.dumps(row.model_dump(exclude_defaults=True)) + "\n" for row in rows)
+        write_text(self._predictions(position), "".join(lines))
+
+    def state(self, position: int) -> Path:
+        return self.path / "state" / f"after-{position}.json"
+
+    def prune(self, state: Iterable[Path]) -> None:
+        """Remove earlier states, and what a killed process left half-written."""
+        for path in {*self.path.glob("state/*"), *self.path.rglob("*.tmp")} - set(state):
+            path.unlink()
+
+    def _predictions(self, position: int) -> Path:
+        return self.path / "predictions" / f"after-{position}.jsonl"
+
+
+def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
+    """The run folders at or below these paths, each once."""
+    found: dict[Path, RunFolder] = {}
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist. `cspbench run` makes run folders.")
+        if path.is_file() and path.name != RESULT:
+            raise UserError(f"{path} is not a run folder.")
+        for result in [path] if path.is_file() else sorted(path.rglob(RESULT)):
+            found.setdefault(result.resolve(), RunFolder(result.parent))
+    return list(found.values())
+
+
+def _damaged(path: Path, error: Exception) -> UserError:
+    cause = str(error)
+    if isinstance(error, ValidationError):
+        fault = error.errors()[0]
+        cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+    return UserError(f"{path} is damaged ({cause}).")

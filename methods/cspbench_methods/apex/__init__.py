@@ -1,0 +1,87 @@
+"""APEX, from "Discarding the Crutches"."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from cspbench import PETS, Expert, Method, Prediction, Question, Route, Routing, Task
+from cspbench_methods.apex import keys, routing
+from cspbench_methods.apex.options import ApexOptions
+from cspbench_methods.vectors import by_nearest, cosines, kmeans
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Apex(Method):
+    """A growing pool of keyed experts: select one when sure, else fuse a few."""
+
+    Options = ApexOptions
+    recipes = {"paper": {"expert.restart_optimizer": True}}
+
+    class State(Method.State):
+        experts: list[Expert] = []
+        keys: list[Tensor] = []
+        tasks: list[int] = []
+        """Which task trained each expert. It is reported, and plays no part in routing."""
+        projection: list[Tensor] = []
+        gamma: float = 0.0
+
+    options: ApexOptions
+    state: State
+
+    def learn(self, task: Task) -> None:
+        backend, options, state = self.backend, self.options, self.state
+        if task.position == 0:
+            backend.train(task.train, task.dev)
+            state.gamma = options.gamma
+
+        queries = backend.features([example.input for example in task.train])
+        dev_queries = backend.features([example.input for example in task.dev])
+        centres, _ = kmeans(queries, options.experts_per_task)
+        # k-means goes by distance and assignment by cosine, so a centre can be left with nothing.
+        centres = centres[cosines(queries, centres).argmax(1).unique()]
+
+        experts = [backend.new_expert(PETS[options.pet]) for _ in centres]
+        trained = backend.train_experts(
+            experts,
+            by_nearest(task.train, queries, centres),
+            by_nearest(task.dev, dev_queries, centres),
+        )
+
+        # No loss reaches both an expert and a key, so keys can follow on their own.
+        state.projection = state.projection or keys.new_projection(queries.shape[1])
+        state.keys += [centre.clone() for centre in centres]
+        shares = by_nearest(range(len(queries)), queries, centres)
+        for index, (share, outcome) in enumerate(
+            zip(shares, trained, strict=True), len(state.tasks)
+        ):
+            keys.train(self, index, queries[share], outcome.best_epoch)
+        state.experts += experts
+        state.tasks += [task.position] * len(experts)
+
+        if options.calibrate is not None and task.dev:
+            state.gamma = routing.calibrate(dev_queries, state.keys, options.calibrate)
+        if options.routing == "both" and state.gamma >= routing.highest_z(len(state.keys)):
+            self.notes.append(
+                f"With {len(state.keys)} experts no z-score can pass gamma={state.gamma:g}, "
+                "so every question was fused."
+            )
+
+    def predict(self, questions: Sequence[Question]) -> list[Prediction]:
+        options, state = self.options, self.state
+        gamma = routing.FIXED_GAMMAS.get(options.routing, state.gamma)
+        queries = self.backend.features([question.input for question in questions])
+        choices = routing.choose(queries, state.keys, gamma, options.top_n)
+        exact = options.fusion == "exact"
+        routes = [
+            Route(tuple(state.experts[i] for i in choice.experts), tuple(choice.weights), exact)
+            for choice in choices
+        ]
+        return [
+            Prediction(sql, Routing([state.tasks[i] for i in experts], weights, selected, z))
+            for sql, (experts, weights, selected, z) in zip(
+                self.backend.generate(questions, routes), choices, strict=True
+            )
+        ]
