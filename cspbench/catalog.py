@@ -10,7 +10,7 @@ from typing import Any
 from cspbench import wikisql
 from cspbench.database import Database, ForeignKey, Table
 from cspbench.errors import UserError
-from cspbench.files import home
+from cspbench.files import digest, home, replacing
 from cspbench.rows import read_text
 
 DATA_FORMAT = 1
@@ -175,3 +175,14 @@ def _foreign_keys(
         for column, target_table, target_column in connection.execute(listing, (table.name,)):
             if target := spelling.get((target_table.lower(), target_column.lower())):
                 yield ForeignKey(table.name, column, *target)
+
+
+def database_from_script(name: str, script: str) -> Database:
+    """The database that an SQL script makes. Its file is built on first use, in the cache."""
+    path = home() / "cache" / "databases" / digest(script) / f"{name}.sqlite"
+    if not path.exists():
+        # Built in memory, so a crash leaves no journal and a full disk is a plain OSError.
+        with closing(sqlite3.connect(":memory:")) as connection, replacing(path) as draft:
+            connection.executescript(script)
+            draft.write_bytes(connection.serialize())
+    return read_database(path)

@@ -57,6 +57,8 @@ class Method(ABC):
     name: ClassVar[str]
     """By default the class's name, in lower case with hyphens."""
     needs: ClassVar[Needs] = Needs()
+    is_bound: ClassVar[bool] = False
+    """Whether it is a ceiling to compare with. Tables set these apart, with task-id methods."""
     recipes: ClassVar[Mapping[str, Mapping[str, object]]] = {}
     """Defaults that differ by recipe, such as `{"quick": {"memory": 4}}`."""
 

@@ -31,7 +31,7 @@ def resolve(method: type[Method], recipe: str, overrides: Mapping[str, object]) 
 def flatten(options: BaseModel) -> dict[str, Any]:
     """Every value as JSON, under the dotted key that `--set` takes."""
     plain = options.model_dump(mode="json")
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in options:
         if isinstance(value, BaseModel):
             values |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}

@@ -69,6 +69,7 @@ def make_plan(config: Config) -> Plan:
         options=flatten(options),
         overrides={key: value for key, value in flatten(options).items() if value != defaults[key]},
         needs=asdict(method.needs),
+        bound=method.is_bound or method.needs.task_id,
         stream=stream.name,
         order=order,
         order_name=_order_name(order, stream, len(all_tasks)),
@@ -82,6 +83,7 @@ def make_plan(config: Config) -> Plan:
         split=config.split,
         input=style,
         test_sizes=[len(task.test) for task in tasks.values()],
+        unlabelled=sum(len(task.unlabelled) for task in tasks.values() if method.needs.unlabelled),
         data=_describe([tasks[number] for number in sorted(tasks)]),
         versions={"backend": backend.VERSION, "scoring": scoring.VERSION},
     )

@@ -66,6 +66,11 @@ def _learn_stream(
     result.environment = _environment(result, learner)
     folder.write_result(result)
     observer.run_started(plan, result, folder.path)
+    if plan.method.needs.unlabelled and not result.unlabelled:
+        learner.method.notes.append(
+            f"{result.stream} has no unlabelled questions, so {result.method} runs without them."
+        )
+    _pass_on_notes(learner, result, observer)
 
     with Scorer() as scorer:
         for position in range(result.finished_tasks, len(plan.tasks)):
@@ -76,10 +81,7 @@ def _learn_stream(
 
             result = with_step(result, rows)
             result.cost, result.truncated_inputs = learner.cost, learner.truncated_inputs
-            for note in dict.fromkeys(learner.method.notes):
-                if note not in result.notes:
-                    result.notes.append(note)
-                    observer.note(note)
+            _pass_on_notes(learner, result, observer)
             if result.finished_tasks == len(plan.tasks):
                 result.status, result.slices = "complete", slices(plan.tasks, rows, scorer)
 
@@ -125,6 +127,13 @@ def _score(
         )
         for (task, row), prediction in zip(asked, predictions, strict=True)
     ]
+
+
+def _pass_on_notes(learner: Learner, result: Result, observer: Observer) -> None:
+    for note in learner.method.notes:
+        if note not in result.notes:
+            result.notes.append(note)
+            observer.note(note)
 
 
 def _environment(result: Result, learner: Learner) -> dict[str, object]:

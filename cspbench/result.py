@@ -33,6 +33,7 @@ class Setup(Record):
     options: dict[str, Any]
     overrides: dict[str, Any]
     needs: dict[str, bool]
+    bound: bool
     stream: str
     order: list[int]
     order_name: str
@@ -46,6 +47,8 @@ class Setup(Record):
     split: str
     input: str
     test_sizes: list[int]
+    unlabelled: int
+    """How many unlabelled questions the method is handed."""
     data: Data
     versions: dict[str, int]
 

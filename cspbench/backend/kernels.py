@@ -42,7 +42,7 @@ def linear(x: Tensor, weight: Tensor, *, plain: bool) -> Tensor:
         return F.linear(x, weight)
     if torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight)
-    product: Tensor = _OneDnnLinear.apply(x, weight)
+    product: Tensor = _OneDnnLinear.apply(x, weight)  # type: ignore[no-untyped-call]
     return product
 
 

@@ -24,10 +24,9 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Codec]:
         config = AutoConfig.from_pretrained(name)
         if config.model_type != "t5":
             raise UserError(f"{name} is a {config.model_type} model. The backbone must be a T5.")
-        t5: Any
         # A resumed run loads models at other moments, so loading must draw no random numbers.
-        with _quiet(), torch.random.fork_rng([]):
-            t5, report = T5ForConditionalGeneration.from_pretrained(
+        with quiet(), torch.random.fork_rng([]):
+            loaded: Any = T5ForConditionalGeneration.from_pretrained(
                 name, dtype=torch.float32, output_loading_info=True
             )
         codec = Codec(AutoTokenizer.from_pretrained(name))
@@ -36,6 +35,7 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Codec]:
             f"Cannot load the model {name}: {str(error).splitlines()[0]}\n"
             "--model takes a name on the Hugging Face Hub, or a folder with a model and tokenizer."
         ) from error
+    t5, report = loaded
     if missing := report["missing_keys"]:
         raise UserError(f"The model {name} has no weights for {min(missing)}.")
     if codec.decode(codec.target("select 1")) != "select 1":
@@ -44,7 +44,7 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Codec]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide the loader's bar and its warning about Flan's head. Downloads still show theirs."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()

@@ -98,10 +98,10 @@ def group_table(group: Group) -> Table:
     repeats = Counter(labels)
     rows = zip(group.entries, labels, strict=True)
     last_is_bound = False
-    for entry, (name, seed) in sorted(rows, key=lambda row: is_bound(row[0].result)):
-        if is_bound(entry.result) and not last_is_bound:
+    for entry, (name, seed) in sorted(rows, key=lambda row: row[0].result.bound):
+        if entry.result.bound and not last_is_bound:
             table.add_section()
-        last_is_bound = is_bound(entry.result)
+        last_is_bound = entry.result.bound
         # Two versions of a method's code have the same name.
         suffix = f" #{entry.folder.path.name[-10:]}" if repeats[name, seed] > 1 else ""
         uses = " ".join(need for need, used in entry.result.needs.items() if used)
@@ -110,13 +110,11 @@ def group_table(group: Group) -> Table:
     return table
 
 
-def is_bound(result: Result) -> bool:
-    """A method that is told each question's task solves an easier problem."""
-    return result.needs.get("task_id", False)
-
-
 def label(result: Result) -> str:
-    return " ".join([result.method, *(f"{key}={value}" for key, value in result.overrides.items())])
+    words = [result.method, *(f"{key}={value}" for key, value in result.overrides.items())]
+    if result.needs.get("unlabelled") and not result.unlabelled:
+        words.append("(no unlabelled)")
+    return " ".join(words)
 
 
 def _pair(metrics: dict[str, Metrics], name: str) -> str:

@@ -1,13 +1,9 @@
 """The demo stream: four small model-written tasks that ship with the package."""
 
 import json
-import sqlite3
-from contextlib import closing
 from importlib.resources import files
-from pathlib import Path
 
-from cspbench.catalog import read_database
-from cspbench.files import digest, home, replacing
+from cspbench.catalog import database_from_script
 from cspbench.stream import Example, Question, Splits, Stream
 
 __all__ = ["DEMO"]
@@ -24,19 +20,8 @@ def _read(filename: str) -> str:
     return files(__name__).joinpath(filename).read_text(encoding="utf-8")
 
 
-def _database_file(database_id: str) -> Path:
-    script = _read(f"{database_id}.sql")
-    path = home() / "cache" / "demo" / digest(script) / f"{database_id}.sqlite"
-    if not path.exists():
-        # Built in memory, so a crash leaves no journal and a full disk is a plain OSError.
-        with closing(sqlite3.connect(":memory:")) as connection, replacing(path) as draft:
-            connection.executescript(script)
-            draft.write_bytes(connection.serialize())
-    return path
-
-
 def _load_task(name: str, database_id: str) -> Splits:
-    database = read_database(_database_file(database_id))
+    database = database_from_script(database_id, _read(f"{database_id}.sql"))
     labelled: dict[str, list[Example]] = {"train": [], "dev": [], "test": []}
     unlabelled: list[Question] = []
     for line in _read(f"{database_id}.jsonl").splitlines():
