@@ -30,6 +30,8 @@ class Prompt:
     """Vectors in front of the encoder's input, and of the prompts that it is built over."""
 
     length: int = 150
+    crowds_input: bool = False
+    """Whether those vectors count against `max_input_tokens`."""
 
 
 @dataclass(frozen=True)

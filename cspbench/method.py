@@ -32,8 +32,8 @@ class Needs:
 class Routing:
     """How one question was routed. The harness knows the right task, and does the counting."""
 
-    tasks: list[int]
-    """For each expert used, best first, the position of the task that trained it."""
+    tasks: Sequence[int | None]
+    """For each expert used, best first, the position of the task that trained it, if any did."""
     weights: list[float]
     selected: bool
     """Whether one expert was chosen, rather than several fused."""

@@ -41,7 +41,7 @@ def _routing_rates(rows: Sequence[Scored], step: int) -> RoutingRates | None:
     seen = [(row.task, row.routing) for row in rows if row.routing and row.task <= step]
     unseen = [row.routing for row in rows if row.routing and row.task > step]
     selected = metrics.percentage(routing.selected for _, routing in seen)
-    right = metrics.percentage(routing.tasks[:1] == [task] for task, routing in seen)
+    right = metrics.percentage(task in routing.tasks[:1] for task, routing in seen)
     if selected is None or right is None:
         return None
     return RoutingRates(selected, right, metrics.percentage(x.selected for x in unseen))

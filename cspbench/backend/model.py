@@ -26,6 +26,7 @@ from cspbench.backend.trainer import fit
 from cspbench.backend.weights import fingerprint, load_pretrained
 from cspbench.errors import RunError
 from cspbench.experts import Expert, ExpertKind, Route
+from cspbench.files import digest
 from cspbench.lessons import Batch, Lesson, Sampler, Step, Trained
 from cspbench.settings import Training
 from cspbench.stream import Example, Question
@@ -283,12 +284,9 @@ class Backend:
 
     def _keys(self, asks: Sequence[Ask], *how: object) -> list[str]:
         @cache
-        def content(expert: Expert) -> list[object]:
-            return [
-                repr(expert.kind),
-                fingerprint({"": expert.weights}),
-                *map(content, expert.over),
-            ]
+        def content(expert: Expert) -> str:
+            below = [content(frozen) for frozen in expert.over]
+            return digest(repr(expert.kind), fingerprint({"": expert.weights}), below)
 
         def way(route: Route | None) -> object:
             return route and ([content(x) for x in route.experts], route.weights, route.exact)

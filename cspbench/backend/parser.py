@@ -15,7 +15,7 @@ from cspbench.backend.packing import PAD, Packed, Row, pack
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.search import search
 from cspbench.backend.text import Codec
-from cspbench.experts import Expert, Route
+from cspbench.experts import Expert, Prompt, Route
 from cspbench.files import digest
 from cspbench.observer import Activity, Observer
 from cspbench.stream import Example
@@ -43,6 +43,8 @@ class Parser:
 
     def source(self, text: str, expert: Expert | None = None) -> list[int]:
         tokens, limit = self.codec.source(text), self.runtime.options.max_input_tokens
+        if expert and isinstance(expert.kind, Prompt) and expert.kind.crowds_input:
+            limit = max(1, limit - prompt_length(expert))
         if len(tokens) > limit:
             self.runtime.truncated.add(digest(text))
         return [PAD] * prompt_length(expert) + tokens[-limit:]

@@ -2,9 +2,30 @@
 
 from cspbench import Method, hookimpl
 from cspbench_methods.apex import Apex
+from cspbench_methods.emr import Emar, Emr
+from cspbench_methods.ewc import Ewc
+from cspbench_methods.fusion import AdapterFusion
+from cspbench_methods.l2p import L2p
+from cspbench_methods.oracle import Oracle
+from cspbench_methods.peft import Peft, RandomPet
+from cspbench_methods.progprompt import Progprompt
 from cspbench_methods.sft import Sft
+from cspbench_methods.soup import Soup
 
 
 @hookimpl
 def cspbench_methods() -> list[type[Method]]:
-    return [Apex, Sft]
+    return [
+        Apex,
+        Sft,
+        Oracle,
+        Peft,
+        RandomPet,
+        L2p,
+        Soup,
+        AdapterFusion,
+        Progprompt,
+        Emr,
+        Emar,
+        Ewc,
+    ]

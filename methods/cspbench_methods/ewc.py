@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from cspbench import Example, Method, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Ewc(Method):
+    """Fine-tune with a penalty for moving the weights that earlier tasks rely on."""
+
+    class Options(Method.Options):
+        strength: NonNegativeFloat = 1.0
+        """The paper's lambda."""
+        samples: PositiveInt = 15
+        """Examples of each task from which its Fisher information is estimated."""
+
+    class State(Method.State):
+        """Quadratics add up to one quadratic, so all earlier tasks fit in one pair of these."""
+
+        fisher: dict[str, Tensor] = {}
+        anchor: dict[str, Tensor] = {}
+
+    options: Options
+    state: State
+
+    def learn(self, task: Task) -> None:
+        state = self.state
+        self.backend.train(task.train, task.dev, penalty=self.penalty if state.fisher else None)
+        sample = self.rng.sample(task.train, min(self.options.samples, len(task.train)))
+        weights = self.backend.parameters()
+        for name, fisher in self.fisher(sample).items():
+            weight = weights[name].detach()
+            state.fisher[name] = total = fisher + state.fisher.get(name, 0)
+            share = (fisher / total).nan_to_num(1.0)
+            state.anchor[name] = state.anchor.get(name, weight).lerp(weight, share)
+
+    def penalty(self) -> Tensor:
+        first, *rest = (
+            (self.state.fisher[name] * (weight - self.state.anchor[name]).square()).sum()
+            for name, weight in self.backend.parameters().items()
+        )
+        return self.options.strength * sum(rest, first)
+
+    def fisher(self, examples: list[Example]) -> dict[str, Tensor]:
+        """The mean of each example's own squared gradient."""
+        import torch
+
+        weights = self.backend.parameters()
+        means = [torch.zeros_like(weight) for weight in weights.values()]
+        for example in examples:
+            slopes = torch.autograd.grad(self.backend.loss([example]), list(weights.values()))
+            for mean, slope in zip(means, slopes, strict=True):
+                mean.addcmul_(slope, slope, value=1 / len(examples))
+        return dict(zip(weights, means, strict=True))

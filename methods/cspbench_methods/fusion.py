@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import NonNegativeFloat
+
+from cspbench import Adapter, Expert, Fusion, Method, Question, Task, Training
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class AdapterFusion(Method):
+    """One adapter for each task, and learned attention over them all."""
+
+    name = "fusion"
+    recipes = {
+        "quick": {"fusion.epochs": 3, "fusion.dropout": False},
+        "paper": {
+            "fusion.epochs": 300,
+            "fusion.first_check": 52,
+            "fusion.patience": 31,
+            "fusion.dev_score": "decoded",
+            "fusion.decay": False,
+        },
+    }
+
+    class Options(Method.Options):
+        fusion: Training = Training(lr=1e-4, batch_size=8, epochs=20, first_check=10)
+        identity_weight: NonNegativeFloat = 0.01
+        """On the squared distance of each value matrix from the identity."""
+
+    class State(Method.State):
+        adapters: list[Expert] = []
+        layers: Expert
+
+    options: Options
+    state: State
+
+    def learn(self, task: Task) -> None:
+        backend, state = self.backend, self.state
+        if task.position == 0:
+            backend.train(task.train, task.dev)
+        state.adapters.append(backend.new_expert(Adapter()))
+        backend.train_expert(state.adapters[-1], task.train, task.dev)
+        state.layers = backend.new_expert(Fusion(), over=state.adapters)
+        backend.train_expert(
+            state.layers, task.train, task.dev, settings=self.options.fusion, penalty=self.penalty
+        )
+
+    def penalty(self) -> Tensor:
+        import torch
+
+        tensors = self.backend.tensors(self.state.layers)
+        values = torch.stack([x for name, x in tensors.items() if name.endswith(".value")])
+        identity = torch.eye(values.shape[-1], device=values.device)
+        return self.options.identity_weight * (values - identity).square().sum()
+
+    def predict(self, questions: Sequence[Question]) -> list[str]:
+        return self.backend.generate(questions, self.state.layers)

@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from cspbench import PETS, Expert, Method, Prediction, Question, Routing, Task, shuffled_batches
+from cspbench_methods.vectors import by_nearest, cosines
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class L2p(Method):
+    """A fixed pool of keyed experts, which later tasks reuse and overwrite."""
+
+    recipes = {"paper": {"expert.batch_size": 12, "expert.epochs": 200, "expert.patience": 20}}
+
+    class Options(Method.Options):
+        pet: Literal["lora", "adapter"] = "lora"
+        experts_per_task: PositiveInt = 5
+        match_weight: NonNegativeFloat = 0.3
+        key_lr: PositiveFloat = 1e-3
+
+    class State(Method.State):
+        experts: list[Expert] = []
+        keys: Tensor
+        tasks: dict[int, int] = {}
+        """The task that last trained each expert. It is reported, and plays no part in routing."""
+
+    options: Options
+    state: State
+
+    def learn(self, task: Task) -> None:
+        backend, options, state = self.backend, self.options, self.state
+        queries = backend.features([example.input for example in task.train])
+        if task.position == 0:
+            backend.train(task.train, task.dev)
+            size = options.experts_per_task * self.task_count
+            state.experts = [backend.new_expert(PETS[options.pet]) for _ in range(size)]
+            state.keys = queries.new_empty(size, queries.shape[1]).normal_()
+
+        shares = by_nearest(range(len(queries)), queries, state.keys)
+        dev = by_nearest(task.dev, backend.features([row.input for row in task.dev]), state.keys)
+        chosen = [index for index, share in enumerate(shares) if share]
+        trained = backend.train_experts(
+            [state.experts[index] for index in chosen],
+            [[task.train[row] for row in shares[index]] for index in chosen],
+            [dev[index] for index in chosen],
+        )
+        for index, outcome in zip(chosen, trained, strict=True):
+            state.keys[index] = self.pulled(
+                state.keys[index], queries[shares[index]], outcome.best_epoch
+            )
+            state.tasks[index] = task.position
+
+    def pulled(self, key: Tensor, queries: Tensor, epochs: int) -> Tensor:
+        """The key after the match loss has drawn it towards its queries."""
+        key, options = key.clone(), self.options
+        losses = (
+            -options.match_weight * cosines(queries[batch], key[None]).sum()
+            for _ in range(epochs)
+            for batch in shuffled_batches(range(len(queries)), options.expert.batch_size, self.rng)
+        )
+        self.backend.minimise(losses, {key: options.key_lr})
+        return key
+
+    def predict(self, questions: Sequence[Question]) -> list[Prediction]:
+        state = self.state
+        queries = self.backend.features([question.input for question in questions])
+        nearest = cosines(queries, state.keys).argmax(1).tolist()
+        answers = self.backend.generate(questions, [state.experts[index] for index in nearest])
+        return [
+            Prediction(sql, Routing([state.tasks.get(index)], [1.0], selected=True))
+            for sql, index in zip(answers, nearest, strict=True)
+        ]

@@ -1,0 +1,19 @@
+from cspbench import Example, Method, Needs, Task
+
+
+class Oracle(Method):
+    """Fine-tune on every row of every task so far: the ceiling."""
+
+    needs = Needs(replay=True)
+    is_bound = True
+
+    class State(Method.State):
+        train: list[Example] = []
+        dev: list[Example] = []
+
+    state: State
+
+    def learn(self, task: Task) -> None:
+        self.state.train += task.train
+        self.state.dev += task.dev
+        self.backend.train(self.state.train, self.state.dev)

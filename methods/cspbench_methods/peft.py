@@ -1,0 +1,55 @@
+import random
+from collections.abc import Sequence
+from typing import Literal
+
+from cspbench import PETS, Expert, Method, Needs, Question, Task
+from cspbench_methods.prompts import PROMPT_RECIPES, PromptOptions, first_prompt
+
+
+class Peft(Method):
+    """One module for each task, chosen by the question's task id."""
+
+    needs = Needs(task_id=True)
+    recipes = PROMPT_RECIPES
+
+    class Options(PromptOptions):
+        pet: Literal["lora", "adapter", "prompt"] = "lora"
+
+    class State(Method.State):
+        modules: list[Expert | None] = []
+        """By task. The first task needs none, unless it was learned with a prompt."""
+
+    options: Options
+    state: State
+
+    def learn(self, task: Task) -> None:
+        backend, options = self.backend, self.options
+        module = None
+        if task.position == 0 and options.pet == "prompt":
+            module = first_prompt(backend, task, options.prompt_length)
+        elif task.position == 0:
+            backend.train(task.train, task.dev)
+        elif prompt := self.state.modules[0]:
+            module = prompt.copy()
+            backend.train_expert(module, task.train, task.dev, settings=options.prompt)
+        else:
+            module = backend.new_expert(PETS[options.pet])
+            backend.train_expert(module, task.train, task.dev)
+        self.state.modules.append(module)
+
+    def predict(self, questions: Sequence[Question]) -> list[str]:
+        return self.backend.generate(
+            questions, [self.state.modules[x.task or 0] for x in questions]
+        )
+
+
+class RandomPet(Peft):
+    """One module for each task, chosen at random: the floor for any router."""
+
+    needs = Needs()
+
+    def predict(self, questions: Sequence[Question]) -> list[str]:
+        # Each question seeds its own draw, so their order does not matter.
+        salt = self.rng.random()
+        draws = [random.Random(f"{salt} {x.input}").choice(self.state.modules) for x in questions]
+        return self.backend.generate(questions, draws)

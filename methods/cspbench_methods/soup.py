@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+from typing import Literal
+
+from cspbench import PETS, Expert, Method, Question, Task
+
+
+class Soup(Method):
+    """One module for each task, and their average for every question."""
+
+    class Options(Method.Options):
+        pet: Literal["adapter", "lora"] = "adapter"
+
+    class State(Method.State):
+        start: Expert
+        """Weights can be averaged only if they grew from one initialisation."""
+        modules: list[Expert] = []
+
+    options: Options
+    state: State
+
+    def learn(self, task: Task) -> None:
+        if task.position == 0:
+            self.backend.train(task.train, task.dev)
+            self.state.start = self.backend.new_expert(PETS[self.options.pet])
+        self.state.modules.append(self.state.start.copy())
+        self.backend.train_expert(self.state.modules[-1], task.train, task.dev)
+
+    def predict(self, questions: Sequence[Question]) -> list[str]:
+        first, *rest = modules = self.state.modules
+        mean = sum((module.weights for module in rest), first.weights) / len(modules)
+        return self.backend.generate(questions, Expert(first.kind, mean))
