@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from cspbench.config import Config
 from cspbench.errors import RunError
+from cspbench.locations import write_locations
 from cspbench.method import Prediction
 from cspbench.observer import Observer
 from cspbench.plan import Plan, make_plan
@@ -64,6 +65,7 @@ def _learn_stream(
         learner.restore(folder.state(result.finished_tasks - 1))
     result.status, result.error = "running", None
     result.environment = _environment(result, learner)
+    write_locations(plan, folder.path)
     folder.write_result(result)
     observer.run_started(plan, result, folder.path)
     if plan.method.needs.unlabelled and not result.unlabelled:

@@ -103,6 +103,17 @@ def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
     return list(found.values())
 
 
+def find_run(path: Path | str) -> RunFolder:
+    """The one run folder at or below a path."""
+    found = find_runs([Path(path).expanduser()])
+    if not found:
+        raise UserError(f"There is no run in {path}: it has no {RESULT}.")
+    if len(found) > 1:
+        listing = "".join(f"\n  {folder.path}" for folder in found)
+        raise UserError(f"{path} holds {len(found)} runs. Name one:{listing}")
+    return found[0]
+
+
 def _damaged(path: Path, error: Exception) -> UserError:
     cause = str(error)
     if isinstance(error, ValidationError):
