@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from cspbench.backend.model import Backend
@@ -24,6 +25,7 @@ _RECORDS = {
     for kind in (Question, Example, Lesson, Expert, Route, Lora, Adapter, Prompt, Fusion)
 }
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_SCHEMAS = TypeAdapter(dict[str, Database])
 
 
 class Snapshot:
@@ -41,6 +43,7 @@ class Snapshot:
         self._tensors: dict[str, Tensor] = {}
         self._models: dict[str, Backend] = {}
         self._values: dict[str, Any] = {}
+        self._schemas: dict[str, Database] = {}
         self.parameters = 0
         self.questions: set[tuple[str, str | None]] = set()
         """The examples and unlabelled questions that were met."""
@@ -55,7 +58,9 @@ class Snapshot:
             if not path.with_name(file).exists():
                 save_tensors(path.with_name(file), model.parameters())
         save_tensors(path.with_suffix(".safetensors"), self._tensors)
-        write_text(path, json.dumps({"values": self._values, "objects": self._objects}))
+        schemas = _SCHEMAS.dump_python(self._schemas, mode="json")
+        content = {"values": self._values, "objects": self._objects, "schemas": schemas}
+        write_text(path, json.dumps(content))
         return [path, path.with_suffix(".safetensors"), *map(path.with_name, self._models)]
 
     def _encode(self, value: Any, where: str) -> Any:
@@ -73,6 +78,7 @@ class Snapshot:
         if kind is dict:
             return ["dict", [[self._encode(x, where) for x in pair] for pair in value.items()]]
         if kind is Database and self._databases.get(value.id) == value:
+            self._schemas[value.id] = value  # So that the state can be read without the stream.
             return ["Database", value.id]
         if kind in _RECORDS.values():
             return self._encode_record(value, where)
@@ -119,8 +125,9 @@ class Restored:
     """The values of a written snapshot. `like` is a model of the run that is resuming."""
 
     def __init__(self, path: Path, like: Backend, databases: Mapping[str, Database]) -> None:
-        self._path, self._like, self._databases = path, like, databases
+        self._path, self._like = path, like
         saved = json.loads(path.read_text(encoding="utf-8"))
+        self._databases = {**_SCHEMAS.validate_python(saved.get("schemas", {})), **databases}
         self._tensors, _ = load_tensors(path.with_suffix(".safetensors"))
         self._objects: list[Any] = []
         for encoded in saved["objects"]:  # Each refers only to those before it.
