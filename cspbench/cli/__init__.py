@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cspbench.cli import compare, data, listing, run
+from cspbench.cli import authoring, compare, data, listing, run, trained
 from cspbench.cli.console import say
 from cspbench.cli.score import score
 from cspbench.errors import RunError, UserError
@@ -21,6 +21,11 @@ app.command()(listing.methods)
 app.command()(listing.streams)
 app.add_typer(data.app, name="data")
 app.command()(score)
+app.command()(trained.show)
+app.command()(trained.ask)
+app.command()(trained.export)
+app.command()(authoring.new_method)
+app.command()(authoring.check)
 
 
 def main() -> None:

@@ -1,0 +1,117 @@
+"""Puts new questions to a trained run, and executes the SQL that it writes."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from cspbench.catalog import open_read_only, read_database
+from cspbench.errors import UserError
+from cspbench.method import Method, Prediction, Routing
+from cspbench.options import resolve
+from cspbench.reopening import Reopened
+from cspbench.report.review import learned_tasks, task_position
+from cspbench.result import Result
+from cspbench.scoring import limits
+from cspbench.scoring.sandbox import Row, Sandbox
+from cspbench.scoring.sql_text import is_query
+from cspbench.stream import Question
+
+
+@dataclass(frozen=True)
+class Reply:
+    sql: str
+    rows: list[Row] | None
+    """None if the query did not run."""
+    failure: str | None
+    """Why it did not."""
+    routing: Routing | None
+    notes: list[str]
+
+
+class TrainedRun:
+    """A run's method as it was after its last task. The model loads at the first question.
+
+    `method` and `model` say where those are, if they are no longer where the run found them.
+    """
+
+    def __init__(
+        self,
+        run: Path | str,
+        *,
+        method: str | type[Method] | None = None,
+        model: str | None = None,
+        device: str | None = None,
+    ) -> None:
+        self._run = Reopened(run)
+        self._class = self._run.method(method)
+        self._model, self._device = model, device
+        self._method: Method | None = None
+        self.result: Result = self._run.result
+
+    @property
+    def method(self) -> Method:
+        """The method itself, with its `state` and `backend`."""
+        self._method = self._method or self._restore()
+        return self._method
+
+    def ask(self, question: str, database: Path | str, *, task: int | str | None = None) -> Reply:
+        """`task` is a number or name from the stream, for a method that needs the task id."""
+        if not (text := question.strip()):
+            raise UserError("The question is empty.")
+        path = Path(database).expanduser()
+        schema = read_database(path)
+        asked = Question(
+            text=text, input=schema.input_for(text), database=schema, task=self._task_id(task)
+        )
+        method, runtime = self.method, self.method.backend.runtime
+        runtime.truncated.clear()
+        runtime.start_task()
+        method.rng = runtime.start_stage(self._run.position, "predict")
+        (answer,) = method.predict([asked])
+        prediction = Prediction(answer) if isinstance(answer, str) else answer
+
+        notes = list(self._run.notes)
+        if self.result.input == "published":
+            notes.append("The run read the stream's published inputs; this is a whole schema.")
+        if runtime.truncated:
+            notes.append("The input passed max_input_tokens, so the schema lost its beginning.")
+        with closing(Sandbox()) as sandbox:
+            found = sandbox.run(path, prediction.sql, limits.GOLD_EFFORT)
+        if found is None:
+            failure = _why_not(path, prediction.sql)
+            return Reply(prediction.sql, None, failure, prediction.routing, notes)
+        return Reply(prediction.sql, found.rows, None, prediction.routing, notes)
+
+    def _task_id(self, task: int | str | None) -> int | None:
+        name = self._class.name
+        if task is not None and not self._class.needs.task_id:
+            raise UserError(f"{name} is never told the task, so --task has no use.")
+        if task is None and self._class.needs.task_id:
+            raise UserError(
+                f"{name} must be told the task. Add --task, one of {learned_tasks(self.result)}."
+            )
+        return None if task is None else task_position(self.result, task)
+
+    def _restore(self) -> Method:
+        options = resolve(self._class, self.result.recipe, self.result.options)
+        saved = self._run.load(options, self._model, self._device)
+        method = self._class(options, saved.backend, len(self.result.order))
+        if changed := vars(method.state).keys() ^ saved.state.keys():
+            raise UserError(
+                f"The State of {method.name} and the one that was saved differ in {min(changed)!r}."
+                " Give the code that made the run with --method."
+            )
+        vars(method.state).update(saved.state)
+        return method
+
+
+def _why_not(path: Path, sql: str) -> str:
+    if not is_query(sql):
+        return "it is not a query"
+    with open_read_only(path) as connection:
+        try:
+            connection.execute(f"EXPLAIN {sql}")  # Compiles it, and runs nothing.
+        except (sqlite3.Error, ValueError) as error:
+            return str(error)
+    return "it failed, does more than read, or passed a limit on time or size"

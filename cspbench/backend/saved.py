@@ -1,0 +1,40 @@
+"""A run's last state, loaded without its stream and without executing its method's code."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from cspbench.backend.hardware import find_hardware
+from cspbench.backend.model import Backend
+from cspbench.backend.runtime import Runtime
+from cspbench.backend.snapshot import Restored
+from cspbench.errors import UserError
+from cspbench.result import Result
+from cspbench.settings import CommonOptions
+
+
+@dataclass(frozen=True)
+class Saved:
+    backend: Backend
+    state: dict[str, Any]
+    """The fields of the method's `State`."""
+
+
+def load_saved(
+    path: Path, result: Result, options: CommonOptions, model: str, device: str | None
+) -> Saved:
+    pretrained = Backend(model, Runtime(find_hardware(device), options, result.seed, result.epochs))
+    if pretrained.pretrained_fingerprint != result.environment.get("model_fingerprint"):
+        raise UserError(
+            f"{model} does not have the weights of the {result.model} that the run began with. "
+            "Say where those are with --model."
+        )
+    try:
+        values = Restored(path, pretrained, {}).values
+        backend = values["backend"]
+    except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
+        raise UserError(f"The state in {path.parent} is damaged ({error}).") from error
+    names = (name for name in values if name.startswith("state."))
+    return Saved(backend, {name.removeprefix("state."): values[name] for name in names})

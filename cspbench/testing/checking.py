@@ -1,0 +1,142 @@
+"""Tests a method against each rule, by comparing runs that ought to be the same."""
+
+import traceback
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
+from multiprocessing import get_context
+from pathlib import Path
+
+from cspbench.backend.learner import Learner
+from cspbench.errors import UserError
+from cspbench.method import Method
+from cspbench.testing.contents import differences, kept_example, outside_state
+from cspbench.testing.rules import Finding, Report, Rule
+from cspbench.testing.trial import Outcome, Trial, only_the_toy_model
+
+_GUARDS = (Method.__setattr__.__code__, Method.State.__setattr__.__code__)
+
+
+@dataclass
+class Checker:
+    method: str | type[Method]
+    options: Mapping[str, object]
+    folder: Path
+    _broken: dict[Rule, str] = field(default_factory=dict)
+    _first: list[Outcome] = field(default_factory=list)
+
+    def report(self, *, new_process: bool) -> Report:
+        trial = self._trial()
+        with only_the_toy_model():
+            self._run_first(trial)
+            if len(self._first) < len(trial.plan.tasks):
+                return self._report(untested=set(Rule))
+            self._note(Rule.ORDER, self._reorder(trial))
+        if new_process:
+            with ProcessPoolExecutor(1, get_context("spawn")) as other:
+                resumed, repeated = other.submit(self._run_again).result()
+        else:
+            resumed, repeated = self._run_again()
+        if repeated:
+            # Runs that differ anyway say nothing about resuming or order.
+            self._broken.pop(Rule.ORDER, None)
+            self._note(Rule.SEED, repeated)
+            return self._report(untested={Rule.RESUME, Rule.ORDER})
+        self._note(Rule.RESUME, resumed)
+        return self._report(untested=set())
+
+    def _run_first(self, trial: Trial) -> None:
+        """Watch one run closely. It stops at a fault that would stop a real run."""
+        try:
+            learner = trial.start()
+            attributes = set(vars(learner.method.backend))
+            before = outside_state(learner.method, attributes)
+            for position in range(len(trial.plan.tasks)):
+                if not (outcome := self._watched_step(trial, learner, position)):
+                    return
+                self._first.append(outcome)
+                if places := differences(before, outside_state(learner.method, attributes)):
+                    advice = "which resuming would lose. Keep it in self.state."
+                    self._note(Rule.STATE, f"The run changed {places[0]}, {advice}")
+        except AttributeError as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if frame.f_code not in _GUARDS:
+                raise
+            self._note(Rule.STATE, str(error))
+
+    def _watched_step(self, trial: Trial, learner: Learner, position: int) -> Outcome | None:
+        learner.learn(trial.plan.task(position))
+        try:
+            outcome = trial.examine(learner, position)
+        except UserError as error:
+            self._note(Rule.PREDICTIONS, str(error))
+            return None
+        rows = [row for task in trial.plan.tasks for row in task.rows()]
+        if not learner.method.needs.replay and (place := kept_example(learner.method, rows)):
+            advice = "Declare `needs = Needs(replay=True)`, and keep whole examples."
+            self._note(Rule.REPLAY, f"{place} holds a row of the stream. {advice}")
+        try:
+            learner.save(trial.state(position))
+        except UserError as error:
+            self._note(Rule.REPLAY if Rule.REPLAY in self._broken else Rule.STATE, str(error))
+            return None
+        return outcome
+
+    def _reorder(self, trial: Trial) -> str | None:
+        last = len(self._first) - 1
+        questions = trial.questions(last)
+        try:
+            forwards = trial.answer(trial.start(last), last, questions)
+            backwards = trial.answer(trial.start(last), last, questions[::-1])
+        except Exception as error:
+            self._note(Rule.RESUME, f"Predicting from a restored state raised {error!r}.")
+            return None
+        if forwards.match(replace(backwards, sql=backwards.sql[::-1])):
+            return None
+        return "The same questions in another order were answered differently."
+
+    def _run_again(self) -> tuple[str | None, str | None]:
+        """How resuming after each task differs from the first run, and how repeating it does."""
+        with only_the_toy_model():
+            # Resuming comes first, while this process may know nothing of earlier tasks.
+            return self._resume(), self._repeat()
+
+    def _resume(self) -> str | None:
+        for position in reversed(range(1, len(self._first))):
+            trial = self._trial()
+            try:
+                outcome = trial.step(trial.start(position - 1), position)
+            except Exception as error:
+                return f"Resuming after task {position - 1} raised {error!r}."
+            if place := outcome.difference(self._first[position]):
+                return f"Resuming after task {position - 1} changed {place}."
+        return None
+
+    def _repeat(self) -> str | None:
+        trial = self._trial()
+        learner = trial.start()
+        for position, first in enumerate(self._first):
+            if place := trial.step(learner, position).difference(first):
+                return (
+                    f"Two runs differ in {place} after task {position}. "
+                    "Draw from self.rng, and sort a set before using its order."
+                )
+        return None
+
+    def _trial(self) -> Trial:
+        """A method's file is executed afresh for each."""
+        return Trial(self.method, self.options, self.folder)
+
+    def _note(self, rule: Rule, fault: str | None) -> None:
+        if fault:
+            self._broken.setdefault(rule, fault)
+
+    def _report(self, untested: set[Rule]) -> Report:
+        return Report(
+            [
+                Finding(rule, False, self._broken[rule])
+                if rule in self._broken
+                else Finding(rule, None if rule in untested else True)
+                for rule in Rule
+            ]
+        )
