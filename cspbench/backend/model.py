@@ -139,6 +139,10 @@ class Backend:
         self.runtime.tally.count(summary["steps"], parameters)
         return Trained(**summary)
 
+    def planned_epochs(self, dev: Sequence[Example], settings: Training | None = None) -> int:
+        """How long `train` runs unless it stops early, for a method that follows a schedule."""
+        return self.runtime.epochs(settings or self.runtime.options.backbone, has_dev=bool(dev))
+
     def train_expert(
         self,
         expert: Expert,
