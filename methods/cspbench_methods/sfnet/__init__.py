@@ -1,0 +1,98 @@
+"""SFNet, from "Learn from Yesterday"."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from cspbench import Example, Lesson, Method, Needs, Question, Step, Task, shuffled_batches
+from cspbench_methods.sfnet.memory import for_student, for_teacher
+
+if TYPE_CHECKING:
+    from cspbench.backend.model import Backend
+
+T = TypeVar("T")
+
+QUERY = re.compile(r"select\s.+\sfrom\s+\S", re.IGNORECASE)
+
+
+class Sfnet(Method):
+    """A self-trained teacher labels spare questions for a student that replays."""
+
+    needs = Needs(replay=True, unlabelled=True)
+    recipes = {
+        "quick": {
+            "memory": 3,
+            "teacher_epochs": 6,
+            "self_training_epochs": 2,
+            "backbone.epochs": 8,
+            "backbone.first_check": 6,
+        },
+        "paper": {"backbone.epochs": 20, "backbone.first_check": 11, "backbone.patience": 10},
+    }
+
+    class Options(Method.Options):
+        memory: NonNegativeInt = 15
+        """Labelled examples kept of each task, and as many pseudo-labelled ones."""
+        candidates: PositiveInt = 50
+        """Of each task's memory, how many the teacher chooses among: the closest in schema."""
+        pseudo_share: NonNegativeFloat = 0.3
+        """Pseudo-labelled examples drawn each epoch, for each example that is always there."""
+        teacher_epochs: PositiveInt = 20
+        self_training_epochs: PositiveInt = 15
+
+    class State(Method.State):
+        memories: list[list[Example]] = []
+
+    options: Options
+    state: State
+
+    def learn(self, task: Task) -> None:
+        labels = pseudo_labelled(self.teacher(task), task.unlabelled) if task.unlabelled else []
+        pseudo = [Lesson.of(label, weight=1.0) for label in labels]
+        known = [*task.train, *chain(*self.state.memories)]
+        self.backend.train(
+            known, task.dev, sampler=lambda _: self.steps([*known, *self.draw(pseudo, len(known))])
+        )
+        size = self.options.memory
+        self.state.memories.append(
+            for_student(task.train, size, self.rng) + for_student(pseudo, size, self.rng)
+        )
+
+    def teacher(self, task: Task) -> Backend:
+        """A copy of the student that cares only for this task, and has taught itself."""
+        teacher, options = self.backend.copy(), self.options
+        known = list(task.train)
+        for memory in self.state.memories:
+            known += for_teacher(memory, task.unlabelled, options.candidates, options.memory)
+
+        def with_own_labels(_: object) -> list[Step]:
+            questions = self.draw(task.unlabelled, len(task.train))
+            return self.steps([*known, *pseudo_labelled(teacher, questions)])
+
+        warm_up = options.backbone.but(epochs=options.teacher_epochs)
+        self_training = options.backbone.but(epochs=options.self_training_epochs, first_check=1)
+        teacher.train(known, task.dev, settings=warm_up)
+        teacher.train(known, task.dev, settings=self_training, sampler=with_own_labels)
+        return teacher
+
+    def draw(self, pool: Sequence[T], labelled: int) -> list[T]:
+        return self.rng.sample(pool, min(len(pool), round(self.options.pseudo_share * labelled)))
+
+    def steps(self, examples: Sequence[Example]) -> list[Step]:
+        size = self.options.backbone.batch_size
+        return [[batch] for batch in shuffled_batches(examples, size, self.rng)]
+
+
+def pseudo_labelled(teacher: Backend, questions: Sequence[Question]) -> list[Lesson]:
+    """The teacher's answers that look like queries, each weighted by its probability."""
+    return [
+        Lesson(**vars(question), id=f"pseudo/{question.input}", sql=sql, weight=math.exp(score))
+        for question, (sql, score) in zip(questions, teacher.search(questions), strict=True)
+        if QUERY.match(sql)
+    ]
