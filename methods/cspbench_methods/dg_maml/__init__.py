@@ -1,0 +1,103 @@
+"""DG-MAML, with the domains and targets of "Virtual Task Selection in Meta-Learning"."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from cspbench import Method, Step, Task
+from cspbench_methods.dg_maml.domains import Definition, Domains, find_domains
+from cspbench_methods.dg_maml.episodes import Strategy, episode, target_odds
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class DgMaml(Method):
+    """Fine-tune so that a step on one domain of a task also helps another."""
+
+    recipes = {
+        "quick": {"backbone.batch_size": 4, "backbone.epochs": 8, "backbone.first_check": 6},
+        "standard": {"backbone.batch_size": 12},
+        "paper": {
+            "steps_per_epoch": 100,
+            "backbone.epochs": 100,
+            "backbone.batch_size": 12,
+            "backbone.warmup_steps": 500,
+            "backbone.decay": True,
+            "backbone.patience": None,
+        },
+    }
+
+    class Options(Method.Options):
+        objective: Literal["maml", "fmaml", "multitask"] = "maml"
+        inner_lr: PositiveFloat = 5e-4
+        """The paper's alpha."""
+        steps_per_epoch: PositiveInt | None = None
+        """By default, enough to draw as many examples as the task has."""
+
+        domains: Definition = "database"
+        clusters: PositiveInt | None = None
+        """By default, the paper's number scaled to the task's size."""
+        specific_dimensions: PositiveInt = 32
+
+        target: Strategy = "random"
+        temperature: PositiveFloat | None = None
+        """If set, targets are drawn by softmax(r s / T) in place of softmax(s^r)."""
+
+    options: Options
+
+    def learn(self, task: Task) -> None:
+        options = self.options
+        domains = find_domains(
+            task.train,
+            self.backend.features,
+            options.domains,
+            options.clusters,
+            options.specific_dimensions,
+        )
+        if len(domains.members) == 1:
+            self.notes.append(
+                f"With domains={options.domains} a task had only one domain, "
+                "so its source and target batches both came from that."
+            )
+        epochs = self.epochs(task, domains)
+        # Multi-task learning is the trainer's own sum of the two batches' losses.
+        loss = None if options.objective == "multitask" else self.meta_loss
+        self.backend.train(task.train, task.dev, sampler=lambda _: next(epochs), loss=loss)
+
+    def epochs(self, task: Task, domains: Domains) -> Iterator[list[Step]]:
+        options, size = self.options, self.options.backbone.batch_size
+        length = options.steps_per_epoch or math.ceil(len(task.train) / (2 * size))
+        total = length * self.backend.planned_epochs(task.dev)
+
+        def step(number: int) -> Step:
+            source = self.rng.randrange(len(domains.members))
+            odds = target_odds(domains, source, options.target, number / total, options.temperature)
+            return episode(domains, source, odds, size, self.rng)
+
+        for start in count(step=length):
+            yield [step(number) for number in range(start, start + length)]
+
+    def meta_loss(self, step: Step) -> Tensor:
+        """The source's loss, and the target's after one step of descent on the source."""
+        import torch
+
+        source, target = step
+        weights = self.backend.parameters()
+        source_loss = self.backend.loss(source)
+        slopes = torch.autograd.grad(
+            source_loss,
+            list(weights.values()),
+            retain_graph=True,
+            create_graph=self.options.objective == "maml",
+        )
+        adapted = {
+            name: weight.sub(slope, alpha=self.options.inner_lr)
+            for (name, weight), slope in zip(weights.items(), slopes, strict=True)
+        }
+        return source_loss + self.backend.loss(target, adapted)
