@@ -2,6 +2,8 @@
 
 from cspbench import Method, hookimpl
 from cspbench_methods.apex import Apex
+from cspbench_methods.c3 import C3
+from cspbench_methods.dg_maml import DgMaml
 from cspbench_methods.emr import Emar, Emr
 from cspbench_methods.ewc import Ewc
 from cspbench_methods.fusion import AdapterFusion
@@ -9,6 +11,7 @@ from cspbench_methods.l2p import L2p
 from cspbench_methods.oracle import Oracle
 from cspbench_methods.peft import Peft, RandomPet
 from cspbench_methods.progprompt import Progprompt
+from cspbench_methods.sfnet import Sfnet
 from cspbench_methods.sft import Sft
 from cspbench_methods.soup import Soup
 
@@ -28,4 +31,7 @@ def cspbench_methods() -> list[type[Method]]:
         Emr,
         Emar,
         Ewc,
+        Sfnet,
+        C3,
+        DgMaml,
     ]
