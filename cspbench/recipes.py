@@ -23,18 +23,18 @@ class Recipe:
 RECIPES = {
     "quick": Recipe(
         model="google-t5/t5-small",
-        rows=RowLimits(train=48, dev=16, test=40),
+        rows=RowLimits(train=40, dev=12, test=30),
         options={
             "backbone.lr": 1e-3,
             "backbone.batch_size": 8,
-            "backbone.epochs": 12,
-            "backbone.first_check": 8,
+            "backbone.epochs": 10,
+            "backbone.first_check": 6,
             "backbone.check_every": 2,
             "backbone.dropout": False,
             "expert.lr": 5e-3,
             "expert.batch_size": 2,
-            "expert.epochs": 12,
-            "expert.first_check": 8,
+            "expert.epochs": 10,
+            "expert.first_check": 6,
             "expert.dropout": False,
             "decoding.beams": 1,
             "decoding.batch_size": 64,

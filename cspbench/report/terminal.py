@@ -47,7 +47,8 @@ def conditions(result: Result) -> Text:
 
 def matrix_tables(result: Result) -> list[Table]:
     """The rows filled so far: EM/EX in one table where that fits, else a table for each."""
-    shown = min(result.finished_tasks + 1, len(result.order))
+    ahead = 0 if result.needs.get("task_id") else 1
+    shown = min(result.finished_tasks + ahead, len(result.order))
     together = len(result.order) <= MOST_TASKS_AS_PAIRS
     tables = []
     for scores in [("em", "ex")] if together else [("em",), ("ex",)]:
@@ -57,7 +58,9 @@ def matrix_tables(result: Result) -> list[Table]:
             cells = []
             for task in range(shown):
                 values = [result.matrix[score][step][task] for score in scores]
-                cell = "/".join(number(value, 0) for value in values) if task <= step + 1 else ""
+                cell = (
+                    "/".join(number(value, 0) for value in values) if task <= step + ahead else ""
+                )
                 style = "bold" if task == step else "dim" if task > step else ""
                 cells.append(Text(cell, style=style))
             table.add_row(f"after {result.order[step]}", *cells)

@@ -77,7 +77,7 @@ class C3(Method):
         backend, options, state = self.backend, self.options, self.state
         if task.position == 0:
             state.teacher = self.new_teacher()
-            state.prompts.append(first_prompt(backend, task, options.prompt_length))
+            state.prompts.append(first_prompt(backend, task, options))
 
         shown = self.demonstrated(task.train, task.train)
         both_ways = task.train + [x for x, bare in zip(shown, task.train, strict=True) if x != bare]

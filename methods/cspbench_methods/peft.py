@@ -26,7 +26,7 @@ class Peft(Method):
         backend, options = self.backend, self.options
         module = None
         if task.position == 0 and options.pet == "prompt":
-            module = first_prompt(backend, task, options.prompt_length)
+            module = first_prompt(backend, task, options)
         elif task.position == 0:
             backend.train(task.train, task.dev)
         elif prompt := self.state.modules[0]:

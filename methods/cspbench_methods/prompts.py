@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveInt
 
@@ -24,20 +24,23 @@ class PromptOptions(Method.Options):
         clip=1,
         decay=False,
     )
+    joint_optimizer: Literal["adam", "adafactor"] = "adam"
+    """For the first task, on which backbone and prompt train together."""
 
 
 QUICK_PROMPTS: dict[str, object] = {
     "prompt_length": 20,
     "prompt.lr": 3.0,
     "prompt.batch_size": 4,
-    "prompt.epochs": 12,
-    "prompt.first_check": 8,
+    "prompt.epochs": 10,
+    "prompt.first_check": 6,
     "prompt.decay": True,
     "prompt.dropout": False,
 }
 PROMPT_RECIPES: dict[str, dict[str, object]] = {
     "quick": QUICK_PROMPTS,
     "paper": {
+        "joint_optimizer": "adafactor",
         "prompt.epochs": 20_000,
         "prompt.first_check": 1000,
         "prompt.check_every": 50,
@@ -47,8 +50,9 @@ PROMPT_RECIPES: dict[str, dict[str, object]] = {
 }
 
 
-def first_prompt(backend: Backend, task: Task, length: int) -> Expert:
+def first_prompt(backend: Backend, task: Task, options: PromptOptions) -> Expert:
     """Train the backbone together with a prompt, which every later prompt starts from."""
-    prompt = backend.new_expert(Prompt(length))
-    backend.train(task.train, task.dev, expert=prompt)
+    prompt = backend.new_expert(Prompt(options.prompt_length))
+    settings = options.backbone.but(optimizer=options.joint_optimizer)
+    backend.train(task.train, task.dev, settings=settings, expert=prompt)
     return prompt

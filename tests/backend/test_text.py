@@ -1,0 +1,65 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from cspbench.backend.text import Codec
+from cspbench.data import find_stream
+from cspbench.data.importing import import_paths
+from cspbench.plugins import installed
+from cspbench.scoring import Scorer
+
+
+@pytest.fixture(scope="module")
+def codec():
+    return Codec(AutoTokenizer.from_pretrained("google-t5/t5-small"))
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT a FROM t WHERE b < 1 AND c <= 2 AND d <> 3 AND e<4",
+        "SELECT `a` FROM t WHERE b = '{x} ^ ~ \\ « » •60• ▁'",
+        "SELECT a FROM t WHERE b = 'Louisville ,  Kentucky' OR b = \"it's\ta . b\"",
+        "SELECT a FROM t WHERE b = 'Köln ō の（注） ﬁ ²'",  # noqa: RUF001
+        "SELECT a FROM t WHERE b = '</s> <pad> <extra_id_0>'",
+    ],
+)
+def test_sql_comes_back_unchanged(codec, sql):
+    assert codec.decode(codec.target(sql)) == sql
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(value=st.text(st.characters(exclude_characters="'\0", exclude_categories=["Cs"])))
+def test_any_string_value_comes_back_unchanged(codec, value):
+    sql = f"SELECT '{value}'"
+    assert codec.decode(codec.target(sql)) == sql
+
+
+def test_less_than_costs_no_more_tokens_than_greater_than(codec):
+    assert len(codec.target("age < 3")) == len(codec.target("age > 3"))
+
+
+def test_whatever_a_model_writes_can_be_decoded(codec):
+    not_characters = codec._tokens("•0• •55296• •9999999•")
+    assert codec.decode([*not_characters, 32127, 32099, 2]) == "•0• •55296• •9999999•"
+
+
+def test_every_published_gold_query_survives(codec, reference):
+    archives = sorted(path for path in (reference / "data").iterdir() if path.suffix != ".md")
+    import_paths(archives, list(installed().sources.values()), print)
+    rows = {
+        (row.database.id, row.sql): row
+        for name in ("spider", "combined")
+        for task in find_stream(name).load()
+        for row in (*task.train, *task.dev, *task.test)
+    }
+    lost = []
+    with Scorer() as scorer:
+        for row in rows.values():
+            tokens = codec.target(row.sql)
+            verdict = scorer.score(row.database, row.sql, codec.decode(tokens))
+            if False in (verdict.em, verdict.ex) or len(tokens) > 255:
+                lost.append(row.id)
+    assert len(rows) > 5000
+    assert lost == []
