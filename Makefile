@@ -1,13 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install adapters-env demo test lint
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# adapters needs an older transformers, so the tests that load exports with it have their own
+# environment. The .pth file lends it torch and everything else from .venv.
+adapters-env: .venv-adapters/installed
+
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+.venv-adapters/installed: .venv/installed
+	$(BIN)/python -m venv --clear --without-pip .venv-adapters
+	$(BIN)/python $(SITE_PACKAGES) > "$$(.venv-adapters/bin/python $(SITE_PACKAGES))/main.pth"
+	.venv-adapters/bin/python -m pip install --no-warn-conflicts adapters==1.3.0 transformers==4.57.6
 	touch $@
 
 demo: install
