@@ -122,7 +122,10 @@ def toy_model(*, gated: bool = False) -> Path:
                 torch.manual_seed(0)
                 config = T5Config(vocab_size=len(vocabulary), **shape)
                 config.decoder_start_token_id = config.pad_token_id
-                T5ForConditionalGeneration(config).save_pretrained(folder)
+                t5 = T5ForConditionalGeneration(config)
+                if gated:  # transformers ties every new model's head, and v1.1 has its own.
+                    t5.lm_head.weight = torch.nn.Parameter(torch.randn(len(vocabulary), 64) / 8)
+                t5.save_pretrained(folder)
             (folder / "ready").touch()
     return folder
 

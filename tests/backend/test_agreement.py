@@ -97,6 +97,7 @@ def test_mixed_loras_agree_with_peft(new_backend, random_expert, examples, name,
 @pytest.mark.parametrize("plain", [False, True])
 def test_loss_and_gradients_agree_with_transformers(new_backend, examples, gated, plain):
     backend = new_backend(gated=gated)
+    assert (backend.t5.lm_head.weight is backend.t5.shared.weight) != gated
     weights = list(backend.t5.parameters())
     network = Network(backend.t5, Bank(backend.t5), plain=plain)
     ours = network.loss(pack(training_rows(backend.parser, examples)))

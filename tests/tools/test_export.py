@@ -1,7 +1,6 @@
 """Each export is loaded by the real library, and must give the logits of our own forward pass."""
 
 import json
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
 from cspbench import Adapter, Fusion, Lora, Method, Prompt
@@ -64,12 +63,7 @@ def zoo(brief_run, tmp_path):
     """Exports a run on either T5 family. Returns the export and the method."""
 
     def zoo(gated):
-        model = shutil.copytree(toy_model(gated=gated), tmp_path / f"model-{gated}")
-        if gated:  # As in the real v1.1 checkpoints, the head is not the embedding.
-            weights = load_file(model / "model.safetensors")
-            weights["lm_head.weight"] = weights["shared.weight"].flip(0) / 8
-            save_file(weights, model / "model.safetensors", {"format": "pt"})
-        run = brief_run(Zoo, model=str(model), order=[0])
+        run = brief_run(Zoo, model=str(toy_model(gated=gated)), order=[0])
         export(run, tmp_path / f"export-{gated}")
         return tmp_path / f"export-{gated}", TrainedRun(run, method=Zoo, device="cpu").method
 

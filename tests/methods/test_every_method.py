@@ -1,0 +1,56 @@
+"""What must hold for each built-in method, whatever it does."""
+
+import pytest
+
+from cspbench.observer import Observer
+from cspbench.options import resolve
+from cspbench.protocol import run
+from cspbench.recipes import RECIPES
+from cspbench.testing import check
+from cspbench_methods import cspbench_methods
+
+METHODS = {method.name: method for method in cspbench_methods()}
+VARIANTS = [
+    *((name, {}) for name in METHODS),
+    ("apex", {"pet": "adapter", "fusion": "exact", "calibrate": 0.5}),
+    ("sft", {"pet": "lora"}),
+    ("peft", {"pet": "prompt"}),
+    ("dg-maml", {"objective": "fmaml", "domains": "specific", "target": "similar-to-different"}),
+]
+
+
+class StopAfterEachTask(Observer):
+    def task_finished(self, result):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("name", "options"), VARIANTS)
+def test_it_resumes_to_the_same_matrix(toy, tmp_path, name, options):
+    options = options | {"backbone.dropout": True, "expert.dropout": True}
+    settings = {"options": options, "epochs": 3, "limit": 12, "reuse": False}
+    calm = run(toy(name, **settings))
+    disturbed = toy(name, out=tmp_path / "disturbed", **settings)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            run(disturbed, StopAfterEachTask())
+    resumed = run(disturbed)
+    assert resumed.result.matrix == calm.result.matrix
+    assert resumed.folder.predictions(2) == calm.folder.predictions(2)
+    # So little training could leave the text equal by chance, but not the weights.
+    weights = [
+        {path.name: path.read_bytes() for path in x.folder.path.glob("state/*.safetensors")}
+        for x in (resumed, calm)
+    ]
+    assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_it_keeps_the_rules(toy, name):
+    report = check(name)
+    assert report.passed, report.broken
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_its_three_recipes_are_valid_and_distinct(name):
+    assert METHODS[name].recipes.keys() <= RECIPES.keys()
+    assert len({resolve(METHODS[name], recipe, {}) for recipe in RECIPES}) == 3
