@@ -13,13 +13,13 @@ from cspbench.scoring.prediction_files import Databases, read_pairs
 
 def seconds_to_score(pairs, count):
     """Each pass pads the predictions anew, so that none is answered from the cache of verdicts."""
-    started = time.process_time()
+    started = time.perf_counter()
     with Scorer() as scorer:
         for number in range(count):
             lap, position = divmod(number, len(pairs))
             database, gold, prediction = pairs[position]
             scorer.score(database, gold, prediction + " " * (lap + 1))
-    return time.process_time() - started
+    return time.perf_counter() - started
 
 
 def main():

@@ -3,10 +3,13 @@ import signal
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
+from threading import Timer, main_thread
 
 import pytest
 
-from cspbench.scoring import Scorer, limits, sandbox
+from cspbench import RunError
+from cspbench.scoring import Scorer, limits
 from cspbench.scoring.limits import Effort
 from cspbench.scoring.sandbox import Sandbox
 
@@ -73,8 +76,8 @@ def test_either_steps_or_seconds_stop_an_endless_query(run, effort):
 
 def test_endless_rows_stop_at_the_limit_on_rows_or_on_bytes(run, monkeypatch):
     plenty = Effort(10**15, 1000)
-    assert run(f"{COUNTING} SELECT i FROM n", plenty, max_rows=10) is None
     monkeypatch.setattr(limits, "MAX_RESULT_BYTES", 10_000)
+    assert run(f"{COUNTING} SELECT i FROM n", plenty, max_rows=10) is None
     assert run(f"{COUNTING} SELECT zeroblob(1000) FROM n LIMIT 20", plenty) is None
 
 
@@ -91,11 +94,26 @@ def test_a_prediction_may_work_harder_where_gold_does(library, monkeypatch):
         assert scorer.score(library, laborious, laborious.lower()).ex is True
 
 
-@pytest.mark.parametrize("callback", ["should_stop", "authorise"])
-def test_ctrl_c_is_not_a_wrong_answer(run, monkeypatch, callback):
-    monkeypatch.setattr(sandbox._Guard, callback, lambda *_: signal.default_int_handler(2, None))
+def test_a_single_step_that_would_take_hours_is_stopped(run):
+    wide = "replace(hex(zeroblob(200000)), '0', '{}')"
+    quadratic = f"trim({wide.format('a')}, {wide.format('b')} || 'a')"
+    assert run(f"SELECT {', '.join([quadratic] * 50)}", Effort(10**15, 0.01)) is None
+    assert run(BOOKS).rows == [(3,)]
+
+
+def test_ctrl_c_is_not_a_wrong_answer(run):
+    Timer(0.2, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        run(ENDLESS)
+        run(ENDLESS, Effort(10**15, 1000))
+    assert run(BOOKS).rows == [(3,)]
+
+
+def test_a_worker_killed_from_outside_gives_no_verdict(library):
+    with closing(Sandbox()) as box:
+        box.run(library.path, BOOKS, limits.GOLD_EFFORT)
+        box._worker.kill()
+        with pytest.raises(RunError, match="status -9"):
+            box.run(library.path, BOOKS, limits.GOLD_EFFORT)
 
 
 def test_gold_runs_once(library, monkeypatch):
@@ -119,7 +137,8 @@ def test_few_files_stay_open_whatever_their_names(library, tmp_path, monkeypatch
     with closing(Sandbox()) as box:
         for path in paths * 2:
             assert box.run(path, BOOKS, limits.GOLD_EFFORT).rows == [(3,)]
-        assert len(box._connections) == 2
+        if (descriptors := Path(f"/proc/{box._worker.pid}/fd")).exists():
+            assert [x.resolve().suffix for x in descriptors.iterdir()].count(".sqlite") == 2
 
 
 def test_rows_in_a_write_ahead_log_are_seen(library, tmp_path):
