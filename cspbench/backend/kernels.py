@@ -71,4 +71,4 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rate: float, *, plain:
 
 def mask(allowed: Tensor) -> Tensor:
     """An attention bias that hides what is not allowed."""
-    return torch.where(allowed, 0.0, MASKED)
+    return ~allowed * MASKED

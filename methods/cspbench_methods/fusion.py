@@ -16,7 +16,12 @@ class AdapterFusion(Method):
 
     name = "fusion"
     recipes = {
-        "quick": {"fusion.epochs": 3, "fusion.dropout": False},
+        "quick": {
+            "fusion.lr": 3e-4,
+            "fusion.batch_size": 4,
+            "fusion.epochs": 3,
+            "fusion.dropout": False,
+        },
         "paper": {
             "fusion.epochs": 300,
             "fusion.first_check": 52,
