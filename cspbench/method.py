@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from cspbench import source_code
 from cspbench.settings import CommonOptions
 from cspbench.stream import Question, Task
 
@@ -98,6 +99,7 @@ class Method(ABC):
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "-", cls.__name__).lower()
+        source_code.remember(cls)
 
     def __init__(self, options: CommonOptions, backend: Backend, task_count: int) -> None:
         vars(self).update(options=options, backend=backend, task_count=task_count)

@@ -11,12 +11,13 @@ from cspbench.database import Database
 from cspbench.errors import UserError, unknown
 from cspbench.files import digest, file_digest
 from cspbench.method import Method
+from cspbench.model_source import ModelSource, find_model
 from cspbench.options import flatten, resolve
 from cspbench.plugins import find_method
-from cspbench.provenance import ModelSource, code_digest, find_model
 from cspbench.recipes import RECIPES, RowLimits
 from cspbench.result import Data, Setup
 from cspbench.settings import CommonOptions
+from cspbench.source_code import code_digest
 from cspbench.stream import Example, InputStyle, Question, Splits, Stream, Task
 
 Q = TypeVar("Q", bound=Question)

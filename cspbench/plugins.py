@@ -101,8 +101,13 @@ def _methods_in(path: Path) -> dict[str, type[Method]]:
     if not path.is_file() or spec is None or spec.loader is None:
         raise UserError(f"There is no file {path}.")
     module = sys.modules[spec.name] = module_from_spec(spec)
-    # Compiled afresh: cached bytecode misses an edit of equal length made within a second.
-    exec(compile(path.read_bytes(), path.resolve(), "exec", dont_inherit=True), vars(module))
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # So that it can import the files beside it.
+    try:
+        # Compiled afresh: cached bytecode misses an edit of equal length made within a second.
+        exec(compile(path.read_bytes(), path.resolve(), "exec", dont_inherit=True), vars(module))
+    except (SyntaxError, ImportError) as error:
+        raise UserError(f"Cannot load {path}: {error}") from error
     return {
         found.name: found
         for found in vars(module).values()

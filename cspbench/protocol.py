@@ -36,6 +36,7 @@ def run(config: Config, observer: Observer | None = None) -> Run:
     plan, observer = make_plan(config), observer or Observer()
     folder = RunFolder.of(plan.setup, Path(config.out).expanduser())
     if folder.has_result() and (result := folder.result()).status == "complete":
+        observer.note("This run had already finished. Remove its folder to make it again.")
         return Run(result, folder)
 
     from cspbench.backend.learner import Learner  # Imports torch, which takes seconds.

@@ -54,7 +54,6 @@ RECIPES = {
             "expert.lr": 1e-3,
             "expert.batch_size": 8,
             "expert.epochs": 300,
-            "expert.epochs_without_dev": 81,
             "expert.first_check": 52,
             "expert.check_every": 1,
             "expert.patience": 31,

@@ -10,9 +10,9 @@ from cspbench.errors import UserError
 from cspbench.locations import read_locations, was_run_here
 from cspbench.method import Method
 from cspbench.plugins import find_method, installed
-from cspbench.provenance import code_digest
 from cspbench.report.review import last_position
 from cspbench.settings import CommonOptions
+from cspbench.source_code import code_digest
 from cspbench.store import find_run
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """One forward and backward pass, replayed from a CUDA graph where there is a GPU."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,7 +22,9 @@ class PackedGradients:
     def __init__(
         self, network: Callable[[], Network], parameters: Sequence[Tensor], hardware: Hardware
     ) -> None:
-        self._network, self._parameters, self._hardware = network, parameters, hardware
+        self._hardware = hardware
+        # Not a method: a graph that referred to its owner would hold GPU memory until collected.
+        self._compute = partial(_compute, network, parameters, hardware)
         self._shape = Shape()
         self._recorded: tuple[Packed, Callable[[], Gradients]] | None = None
 
@@ -34,16 +37,19 @@ class PackedGradients:
             # The shape only grows, and with room to spare, so it settles within a few steps.
             self._shape = _roomier(batch.shape, self._shape)
             inputs = pack(rows, self._shape).to(device)
-            self._recorded = inputs, self._hardware.repeated(lambda: self._compute(inputs))
+            self._recorded = inputs, self._hardware.repeated(partial(self._compute, inputs))
         else:
             for held, new in zip(self._recorded[0].tensors(), batch.tensors(), strict=True):
                 held.copy_(new)
         return self._recorded[1]()
 
-    def _compute(self, batch: Packed) -> Gradients:
-        with self._hardware.autocast():
-            loss = self._network().loss(batch)
-        return differentiate(loss, self._parameters)
+
+def _compute(
+    network: Callable[[], Network], parameters: Sequence[Tensor], hardware: Hardware, batch: Packed
+) -> Gradients:
+    with hardware.autocast():
+        loss = network().loss(batch)
+    return differentiate(loss, parameters)
 
 
 def _roomier(needed: Shape, old: Shape) -> Shape:

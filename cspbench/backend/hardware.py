@@ -37,12 +37,16 @@ class Hardware:
         """Speed up a step that takes all its input from tensors that stay in place."""
         return _Replayed(step) if self.graphs else step
 
-    def peak_memory(self) -> int | None:
-        """Bytes of the GPU, or of this process on a CPU."""
+    def reset_peak_memory(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+
+    def peak_memory(self) -> int:
+        """Bytes of the GPU since the reset. On a CPU, of this process since it began."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
         if sys.platform == "win32":
-            return None
+            return 0
         import resource
 
         unit = 1 if sys.platform == "darwin" else 1024

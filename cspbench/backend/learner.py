@@ -29,13 +29,15 @@ from cspbench.stream import Question, Task
 class Learner:
     def __init__(self, plan: Plan, observer: Observer) -> None:
         self._plan = plan
+        hardware = find_hardware(plan.config.device)
+        hardware.reset_peak_memory()
         self._runtime = Runtime(
-            find_hardware(plan.config.device),
+            hardware,
             plan.options,
             plan.config.seed,
             plan.config.epochs,
             observer,
-            Shelf(home() / "cache" / "work" if plan.config.reuse else None),
+            Shelf(home() / "cache" / "work" if plan.config.reuse else None, hardware.peak_memory),
         )
         backend = Backend(plan.model.location, self._runtime)
         self.method = plan.method(plan.options, backend, len(plan.tasks))
@@ -98,12 +100,12 @@ class Learner:
                 f"{method.name} keeps {len(snapshot.questions)} examples between tasks. "
                 "Declare `needs = Needs(replay=True)`, so that tables can show it."
             )
+        peaks = runtime.hardware.peak_memory(), runtime.shelf.peak_memory
         self.cost = replace(
             self.cost,
             seconds=self.cost.seconds + self._seconds,
             steps=self.cost.steps + runtime.tally.steps,
-            peak_memory=max(self.cost.peak_memory or 0, runtime.hardware.peak_memory() or 0)
-            or None,
+            peak_memory=max(self.cost.peak_memory or 0, *peaks) or None,
             trained_parameters=runtime.tally.trained_parameters,
             stored_parameters=snapshot.parameters + runtime.tally.frozen_encoder_parameters,
             stored_examples=len(snapshot.questions),

@@ -24,7 +24,7 @@ from cspbench.backend.reuse import Work
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.trainer import fit
 from cspbench.backend.weights import fingerprint, load_pretrained
-from cspbench.errors import RunError
+from cspbench.errors import RunError, UserError
 from cspbench.experts import Expert, ExpertKind, Route
 from cspbench.files import digest
 from cspbench.lessons import Batch, Lesson, Sampler, Step, Trained
@@ -241,6 +241,8 @@ class Backend:
         self, examples: Sequence[Example], k: int, routes: Routes = None
     ) -> list[tuple[Tensor, Tensor]]:
         """Teacher-forced: the `k` best tokens and their logits, for each token of each SQL."""
+        if k > self.t5.config.vocab_size:
+            raise UserError(f"{self.name} has fewer than the {k} tokens asked for.")
         pairs = zip(examples, _one_each(routes, len(examples)), strict=True)
         asks = [self.parser.ask(example.input, route, example.sql) for example, route in pairs]
         return self.parser.top_logits(asks, k)
@@ -255,7 +257,7 @@ class Backend:
         encoder = original.t5.encoder.parameters()
         runtime.tally.frozen_encoder_parameters = sum(x.numel() for x in encoder)
         asks = [original.parser.ask(text) for text in texts]
-        keys = self._keys(asks, "features", self.pretrained_fingerprint)
+        keys = self._keys(asks, "features", original._identity())
 
         def embed(missing: list[int]) -> list[Tensor]:
             def work() -> Work:
@@ -283,8 +285,9 @@ class Backend:
         self.t5.eval()
         return results
 
-    def _identity(self) -> tuple[str, str, str]:
-        return self.name, self.t5.config.to_json_string(), self.fingerprint()
+    def _identity(self) -> tuple[str, ...]:
+        config = self.t5.config.to_json_string()  # It has the version of transformers too.
+        return self.name, config, self.parser.codec.identity, self.fingerprint()
 
     def _keys(self, asks: Sequence[Ask], *how: object) -> list[str]:
         @cache

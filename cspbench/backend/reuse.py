@@ -23,6 +23,9 @@ class Shelf:
     """Whole pieces of work on disk, shared between runs. With no folder it keeps nothing."""
 
     folder: Path | None
+    measure_memory: Callable[[], int] = lambda: 0
+    peak_memory: int = 0
+    """The most that any of the work fetched first needed."""
     seconds_saved: float = 0.0
     """What reused work first cost, less the time to fetch it. Runs are charged this."""
 
@@ -36,14 +39,16 @@ class Shelf:
         with FileLock(path.with_suffix(".lock")):
             try:
                 tensors, note = load_tensors(path)
-                seconds, value = json.loads(note)
+                seconds, memory, value = json.loads(note)
             except (FileNotFoundError, SafetensorError):
                 for leftover in self.folder.glob(f"{key}.*.tmp"):
                     leftover.unlink()
                 started = time.perf_counter()
                 made, value = work()
                 seconds, tensors = time.perf_counter() - started, dict(made)
-                save_tensors(path, tensors, json.dumps([seconds, value]))
+                memory = self.measure_memory()
+                save_tensors(path, tensors, json.dumps([seconds, memory, value]))
+        self.peak_memory = max(self.peak_memory, memory)
         self.seconds_saved += seconds - (time.perf_counter() - asked)
         return tensors, value
 

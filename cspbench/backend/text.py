@@ -8,6 +8,7 @@ that it has, in inputs and targets alike.
 import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from hashlib import sha256
 
 from transformers import PreTrainedTokenizerBase
 
@@ -27,6 +28,7 @@ class Codec:
         self.source = lru_cache(2**17)(self._source)
         self.target = lru_cache(2**17)(self._target)
         self.size = len(tokenizer)
+        self.identity = sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
 
     def _source(self, text: str) -> list[int]:
         return self._tokens("".join(map(self._spell, text)))

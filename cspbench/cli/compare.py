@@ -41,8 +41,11 @@ def compare(
         ]
         print(json.dumps(rows))
         return
+    versions = {str(group.entries[0].result.versions) for group in comparison.groups}
     for group in comparison.groups:
         out.print(terminal.conditions(group.entries[0].result), style="bold")
+        if len(versions) > 1:
+            out.print(terminal.text(f"Versions: {group.entries[0].result.versions}"))
         out.print(terminal.group_table(group))
         if group.shared_databases_only:
             out.print("EX is over the databases that all of these runs had.")

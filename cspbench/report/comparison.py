@@ -64,7 +64,7 @@ def _conditions(result: Result) -> object:
     return (
         (result.stream, result.data.fingerprint, tuple(result.order), result.split, result.input),
         (result.model, files, result.recipe, result.limit, result.epochs),
-        result.versions.get("scoring"),
+        tuple(sorted(result.versions.items())),
     )
 
 

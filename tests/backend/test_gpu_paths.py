@@ -1,5 +1,7 @@
 """Fixed shapes, graph replay and bf16: on a CPU with a stand-in for CUDA graphs, and on a GPU."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -87,6 +89,25 @@ def test_replayed_training_equals_eager_training(new_backend, graphs, rows, kind
             backend.train(rows, rows[:4], settings=SETTINGS)
         logits.append([backend.top_logits(rows[:1], 1, expert)[0][1] for expert in experts])
     torch.testing.assert_close(*logits, atol=1e-2, rtol=0)
+
+
+def test_a_graph_is_freed_as_soon_as_its_work_ends(new_backend, graphs, rows, monkeypatch):
+    record, made = hardware.record, []
+
+    def watched(step):
+        replay = record(step)
+        made.append(weakref.ref(replay))
+        return replay
+
+    monkeypatch.setattr(hardware, "record", watched)
+    backend = new_backend(hardware=graphs)
+    gc.disable()
+    try:
+        backend.train(rows, settings=SETTINGS.but(epochs=2))
+        backend.generate(rows)
+        assert made and not any(reference() for reference in made)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("beams", [1, 3])

@@ -1,4 +1,5 @@
 import random
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from cspbench.backend.lane import Lane
 from cspbench.backend.network import Network
 from cspbench.backend.packing import Row, pack
 from cspbench.backend.reuse import Shelf
+from cspbench.testing import toy_model
 
 SETTINGS = Training(lr=3e-3, batch_size=6, epochs=3, dropout=False)
 
@@ -147,9 +149,23 @@ def test_reused_work_is_charged_what_it_cost(tmp_path, monkeypatch):
         clock[0] += 60
         return {}, "made"
 
-    first, second = Shelf(tmp_path), Shelf(tmp_path)
+    first, second = Shelf(tmp_path, lambda: 900), Shelf(tmp_path, lambda: 5)
     assert first.fetch("key", work) == second.fetch("key", work) == ({}, "made")
     assert (clock[0], first.seconds_saved, second.seconds_saved) == (60, 0, 60)
+    assert second.peak_memory == 900
+
+
+def test_another_tokenizer_shares_no_fine_tune(new_backend, task, tmp_path):
+    folder = shutil.copytree(toy_model(), tmp_path / "model")
+    fingerprints = set()
+    for word in ("▁FROM", "▁FORM"):
+        text = (folder / "tokenizer.json").read_text(encoding="utf-8")
+        (folder / "tokenizer.json").write_text(text.replace("▁FROM", word), encoding="utf-8")
+        backend = new_backend(str(folder))
+        backend.runtime.shelf = Shelf(tmp_path / "work")
+        backend.train(task.train, settings=SETTINGS)
+        fingerprints.add(backend.fingerprint())
+    assert len(fingerprints) == 2
 
 
 def test_predictions_are_reused_until_a_weight_changes(backend, random_expert, task, monkeypatch):

@@ -96,6 +96,20 @@ def test_editing_a_method_starts_a_new_run_and_a_comment_does_not(constant):
     assert len(list(Path("runs").iterdir())) == 2
 
 
+def test_a_method_file_that_does_not_load_is_the_users_mistake(constant):
+    Path("constant.py").write_text("class Constant(Method:")
+    shown = constant()
+    assert shown.status == 2 and "constant.py, line 1" in shown.err
+
+
+def test_runs_of_another_backend_version_rank_apart(constant, command, monkeypatch):
+    constant("--order=0")
+    monkeypatch.setattr("cspbench.backend.VERSION", 99)
+    constant("--order=0")
+    assert [row["group"] for row in compared(command)] == [0, 1]
+    assert "'backend': 99" in command("compare").out
+
+
 def test_a_rounded_model_is_recorded_under_its_origin(constant, command):
     shutil.copytree(toy_model(), "unpacked")
     Path("unpacked/origin.json").write_text('{"name": "lab/t5", "rounded_to": "bfloat16"}')

@@ -18,7 +18,7 @@ class Apex(Method):
     """A growing pool of keyed experts: select one when sure, else fuse a few."""
 
     Options = ApexOptions
-    recipes = {"paper": {"expert.restart_optimizer": True}}
+    recipes = {"paper": {"expert.restart_optimizer": True, "expert.epochs_without_dev": 81}}
 
     class State(Method.State):
         experts: list[Expert] = []

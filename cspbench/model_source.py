@@ -1,0 +1,34 @@
+"""Identifies the model of a run, so that changing its files starts a new one."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from cspbench.errors import UserError
+from cspbench.files import digest, file_digest
+
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".model")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    location: str
+    files: str | None = None
+    """A hash of the files, where the model is a folder."""
+    rounded_to: str | None = None
+
+
+def find_model(name_or_folder: str) -> ModelSource:
+    folder = Path(name_or_folder).expanduser().resolve()
+    if not folder.is_dir():
+        return ModelSource(name_or_folder, name_or_folder)
+    paths = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
+    files = digest([file_digest(path) for path in paths])
+    if not (note := folder / "origin.json").exists():
+        return ModelSource(folder.name, str(folder), files)
+    try:
+        origin = json.loads(note.read_bytes())
+        return ModelSource(str(origin["name"]), str(folder), files, origin.get("rounded_to"))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f'{note} must be a JSON object with the model\'s "name".') from None
