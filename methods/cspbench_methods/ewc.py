@@ -13,9 +13,13 @@ if TYPE_CHECKING:
 class Ewc(Method):
     """Fine-tune with a penalty for moving the weights that earlier tasks rely on."""
 
+    recipes = {"paper": {"strength": 1.0, "normalise": False}}
+
     class Options(Method.Options):
-        strength: NonNegativeFloat = 1.0
+        strength: NonNegativeFloat = 0.01
         """The paper's lambda."""
+        normalise: bool = True
+        """Scale each task's Fisher to a mean of 1. On a task that is well learned it is near 0."""
         samples: PositiveInt = 15
         """Examples of each task from which its Fisher information is estimated."""
 
@@ -56,4 +60,7 @@ class Ewc(Method):
             slopes = torch.autograd.grad(self.backend.loss([example]), list(weights.values()))
             for mean, slope in zip(means, slopes, strict=True):
                 mean.addcmul_(slope, slope, value=1 / len(examples))
+        average = sum(float(x.sum()) for x in means) / sum(x.numel() for x in means)
+        if self.options.normalise and average:
+            means = [mean / average for mean in means]
         return dict(zip(weights, means, strict=True))

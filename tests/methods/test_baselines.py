@@ -68,14 +68,14 @@ def test_emar_adds_one_step_on_all_memories(toy_steps):
 
 
 def test_ewc_forgets_less_than_sft(toy_result):
-    ewc = toy_result("ewc", options={"strength": 1e6})
+    ewc = toy_result("ewc", options={"strength": 100})
     assert ewc.metrics["ex"].bwt > toy_result("sft").metrics["ex"].bwt + 30
     assert ewc.cost.stored_examples == 0
 
 
 def test_ewcs_one_quadratic_pulls_like_one_for_each_task(toy_steps):
     name, terms = "decoder.final_layer_norm.weight", []
-    steps = toy_steps("ewc", epochs=2, limit=6, options={"strength": 3})
+    steps = toy_steps("ewc", epochs=2, limit=6, options={"strength": 3, "normalise": False})
     for ewc in steps:
         task = TOY.load()[len(terms)]
         weight = ewc.backend.parameters()[name]
