@@ -64,3 +64,5 @@ class CommonOptions(Settings):
     decoding: Decoding = Decoding()
     max_input_tokens: PositiveInt = 512
     """A longer input loses its beginning. Prompts do not count."""
+    mixed_precision: bool = True
+    """Whether products are taken in bf16, where the processor has it. Weights stay fp32."""

@@ -1,4 +1,4 @@
-"""The three operations that take most of the time, each with a fast form and a plain one."""
+"""The operations that take most of the time, in their fast and their plain forms."""
 
 import platform
 from typing import Any
@@ -46,6 +46,11 @@ def linear(x: Tensor, weight: Tensor, *, plain: bool) -> Tensor:
     return product
 
 
+def rounded(x: Tensor) -> Tensor:
+    """As autocast would have it, for a tensor that several products read."""
+    return x.bfloat16() if torch.is_autocast_enabled(x.device.type) else x
+
+
 def dropout(x: Tensor, rate: float) -> Tensor:
     if rate == 0:
         return x
@@ -61,8 +66,8 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, rate: float, *, plain: bool) -> Tensor:
     """T5's unscaled attention, on tensors of [row, head, position, feature]."""
     bias = bias.to(q.dtype)
-    # Fused kernels have no second derivative, and the CPU's has no dropout or bias gradient.
-    if plain or (q.is_cpu and torch.is_grad_enabled()):
+    # Fused kernels have no second derivative, and at these lengths the CPU's is the slower.
+    if plain or q.is_cpu:
         return dropout((q @ k.mT + bias).softmax(-1), rate) @ v
     # cuDNN's kernel is left out because it plans anew for each shape.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):

@@ -29,7 +29,7 @@ from cspbench.stream import Question, Task
 class Learner:
     def __init__(self, plan: Plan, observer: Observer) -> None:
         self._plan = plan
-        hardware = find_hardware(plan.config.device)
+        hardware = find_hardware(plan.config.device, mixed_precision=plan.options.mixed_precision)
         hardware.reset_peak_memory()
         self._runtime = Runtime(
             hardware,

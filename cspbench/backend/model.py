@@ -128,7 +128,9 @@ class Backend:
         if plain and self.fingerprint() == self.pretrained_fingerprint:
             rows = [[(row.input, row.sql) for row in split] for split in (examples, dev)]
             free = [x.requires_grad for x in self.parameters().values()]
-            how = settings.model_dump(), self.runtime.options.decoding.model_dump(), epochs, seed
+            decodes = settings.dev_score == "decoded"
+            decoding = self.runtime.options.decoding.model_dump() if decodes else None
+            how = settings.model_dump(), decoding, epochs, seed
             key = self.runtime.key("train", self._identity(), rows, free, how)
             weights, summary = self.runtime.shelf.fetch(key, work)
             self.load(weights)

@@ -10,12 +10,19 @@ from torch import Tensor, nn
 
 from cspbench.backend import kernels
 from cspbench.backend.bank import Bank
+from cspbench.backend.hardware import Hardware
 from cspbench.backend.packing import Packed, Side
 
 SelfAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """From a block's number and its flat queries, keys and values."""
 CrossAttention = Callable[[int, Tensor], Tensor]
 """From a block's number and its flat queries."""
+
+
+def round_weights(t5: Any, hardware: Hardware) -> dict[str, Tensor]:
+    """The linear layers' weights in bf16, by site. Autocast would round them at every step."""
+    layers = t5.named_modules() if hardware.bf16 else ()
+    return {site: x.weight.detach().bfloat16() for site, x in layers if type(x) is nn.Linear}
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Network:
     """Whether to use only operations that have second derivatives."""
     substitutes: Mapping[int, Tensor] = field(default_factory=dict)
     """Tensors to use in place of parameters, by the parameter's `id`, so that ties hold."""
+    rounded: Mapping[str, Tensor] = field(default_factory=dict)
+    """From `round_weights`, while the backbone does not change."""
 
     @property
     def heads(self) -> int:
@@ -44,7 +53,7 @@ class Network:
         memory = self.memory(self.encode(batch), batch)
         bias = self.position_bias(self.t5.decoder, batch.shape.target_width)
         within = self._within(target, bias + kernels.mask(target.sees(target).tril()))
-        source_mask = kernels.mask(target.sees(source))
+        source_mask = kernels.rounded(kernels.mask(target.sees(source)))
 
         def across(block: int, q: Tensor) -> Tensor:
             k, v = (source.to_grid(x, self.heads) for x in memory[block])
@@ -68,6 +77,7 @@ class Network:
     def memory(self, encoded: Tensor, batch: Packed) -> list[tuple[Tensor, ...]]:
         """The flat cross-attention keys and values of each decoder block."""
         gates = batch.gates.index_select(0, batch.source.example)
+        encoded = kernels.rounded(encoded)
         return [
             tuple(
                 self._linear(
@@ -105,6 +115,8 @@ class Network:
         return kernels.attend(q, k, v, bias, self.dropout, plain=self.plain)
 
     def _within(self, side: Side, bias: Tensor) -> SelfAttention:
+        bias = kernels.rounded(bias)
+
         def within(block: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v = (side.to_grid(x, self.heads) for x in (q, k, v))
             return side.from_grid(self.attend(q, k, v, bias))
@@ -124,7 +136,7 @@ class Network:
         for number, block in enumerate(stack.block):
             for index, layer in enumerate(block.layer):
                 site = f"{name}.block.{number}.layer.{index}"
-                h = self._norm(layer.layer_norm, x)
+                h = kernels.rounded(self._norm(layer.layer_norm, x))
                 if index == 0:
                     q, k, v = (self._linear(f"{site}.SelfAttention.{p}", h, gates) for p in "qkv")
                     h = self._linear(f"{site}.SelfAttention.o", within(number, q, k, v), gates)
@@ -146,8 +158,9 @@ class Network:
         return self._linear(f"{site}.wo", self._drop(h), gates)
 
     def _linear(self, site: str, x: Tensor, gates: Tensor) -> Tensor:
-        layer = self.t5.get_submodule(site)
-        if type(layer) is nn.Linear:
+        if site in self.rounded:
+            y = F.linear(x, self.rounded[site])
+        elif type(layer := self.t5.get_submodule(site)) is nn.Linear:
             y = kernels.linear(x, self._weight(layer), plain=self.plain)
         else:  # Wrapped by a peft tuner.
             y = layer(x)

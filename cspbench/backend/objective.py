@@ -8,7 +8,7 @@ from torch import Tensor
 from cspbench.backend.bank import Bank
 from cspbench.backend.gradients import Gradients, PackedGradients, differentiate
 from cspbench.backend.lane import Lane
-from cspbench.backend.network import Network
+from cspbench.backend.network import Network, round_weights
 from cspbench.backend.packing import Row
 from cspbench.backend.parser import Parser
 from cspbench.experts import Expert, Route
@@ -53,12 +53,13 @@ class Objective:
         self._experts = dict(zip(lanes, experts, strict=False))
         self._parameters = [parameter for lane in lanes for parameter in lane.parameters]
         self._settings = lanes[0].settings
-        t5 = parser.t5
+        t5, hardware = parser.t5, parser.runtime.hardware
         dropout = t5.config.dropout_rate if self._settings.dropout else 0.0
+        rounded = round_weights(t5, hardware) if frozen else {}
         self._packed = PackedGradients(
-            lambda: Network(t5, Bank(t5, experts), dropout, frozen),
+            lambda: Network(t5, Bank(t5, experts), dropout, frozen, rounded=rounded),
             self._parameters,
-            parser.runtime.hardware,
+            hardware,
         )
 
     def gradients(self, steps: Mapping[Lane, Step]) -> Gradients:

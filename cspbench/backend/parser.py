@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cspbench.backend.bank import Bank, prompt_length
 from cspbench.backend.hardware import explaining_memory
-from cspbench.backend.network import Network
+from cspbench.backend.network import Network, round_weights
 from cspbench.backend.packing import PAD, Packed, Row, pack
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.search import search
@@ -113,6 +113,7 @@ class Parser:
         observer = self.runtime.observer if activity else Observer()
         results: dict[int, T] = {}
         self.t5.eval()
+        rounded = round_weights(self.t5, hardware)
         with (
             explaining_memory("decoding.batch_size", size),
             observer.working(activity or "decoding", len(asks)) as advance,
@@ -123,7 +124,8 @@ class Parser:
                 own = [asks[index] for index in indices]
                 bank, rows = self._bank(own)
                 batch = pack(rows).to(hardware.device)
-                results.update(zip(indices, work(Network(self.t5, bank), batch, own), strict=True))
+                network = Network(self.t5, bank, rounded=rounded)
+                results.update(zip(indices, work(network, batch, own), strict=True))
                 advance(len(own))
         return [results[index] for index in range(len(asks))]
 

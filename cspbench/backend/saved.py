@@ -25,7 +25,8 @@ class Saved:
 def load_saved(
     path: Path, result: Result, options: CommonOptions, model: str, device: str | None
 ) -> Saved:
-    pretrained = Backend(model, Runtime(find_hardware(device), options, result.seed, result.epochs))
+    hardware = find_hardware(device, mixed_precision=options.mixed_precision)
+    pretrained = Backend(model, Runtime(hardware, options, result.seed, result.epochs))
     if pretrained.pretrained_fingerprint != result.environment.get("model_fingerprint"):
         raise UserError(
             f"{model} does not have the weights of the {result.model} that the run began with. "

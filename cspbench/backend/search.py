@@ -115,6 +115,8 @@ class _Beams:
         self.tokens.copy_(_pick(tokens, kept))
         self.ancestors.copy_(_pick(self.ancestors, parents.gather(1, kept)))
         self.open &= scores[:, 0] / length > self.finished_scores[:, -1]
+        # Scores only fall, so past this point no length could give a beam the best mean.
+        self.open &= scores[:, 0] / self.settings.max_tokens > self.finished_scores[:, 0]
         self.position += 1
 
     def _finish(self, tokens: Tensor, scores: Tensor, ends: Tensor) -> None:
@@ -134,7 +136,7 @@ class _Beams:
         self.ancestors.index_copy_(2, self.position, self.slots.expand(count, -1)[:, :, None])
         visible = self.ancestors[:, None, :, :, None] == self.slots
         distances = self.bias.index_select(1, self.position)[:, :, :room, None]
-        bias = (distances + kernels.mask(visible)).flatten(3)
+        bias = kernels.rounded(distances + kernels.mask(visible)).flatten(3)
         written = self.position * width + self.slots
 
         def split(x: Tensor) -> Tensor:
@@ -173,4 +175,4 @@ def _one_row_each(network: Network, batch: Packed) -> tuple[Tensor, list[list[Te
         [rows.to_grid(x, network.heads).contiguous() for x in pair]
         for pair in network.memory(network.encode(batch), batch)
     ]
-    return kernels.mask(present)[:, None, None], memory
+    return kernels.rounded(kernels.mask(present))[:, None, None], memory

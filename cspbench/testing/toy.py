@@ -32,6 +32,7 @@ OPENINGS = {
 }
 
 OPTIONS: dict[str, object] = {
+    "mixed_precision": False,
     "backbone.lr": 3e-3,
     "backbone.batch_size": 12,
     "backbone.epochs": 25,
