@@ -9,8 +9,9 @@ from cspbench.errors import RunError, UserError
 from cspbench.experts import PETS, Adapter, Expert, Fusion, Lora, Prompt, Route
 from cspbench.hooks import hookimpl
 from cspbench.lessons import Lesson, SoftTargets, Step, Trained, shuffled_batches
+from cspbench.llm import Reply, Sampling
 from cspbench.method import Method, Needs, Prediction, Routing
-from cspbench.settings import Decoding, Training
+from cspbench.settings import Decoding, Settings, Training
 from cspbench.stream import Example, Question, Splits, Stream, Task
 
 __all__ = [
@@ -30,9 +31,12 @@ __all__ = [
     "Prediction",
     "Prompt",
     "Question",
+    "Reply",
     "Route",
     "Routing",
     "RunError",
+    "Sampling",
+    "Settings",
     "SoftTargets",
     "Splits",
     "Step",

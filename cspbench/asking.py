@@ -7,7 +7,9 @@ from pathlib import Path
 
 from cspbench.catalog import open_read_only, read_database
 from cspbench.errors import UserError
+from cspbench.llm import LLM, find_engine
 from cspbench.method import Method, Prediction, Routing
+from cspbench.observer import Observer
 from cspbench.options import resolve
 from cspbench.reopening import Reopened
 from cspbench.report.review import learned_tasks, task_position
@@ -33,6 +35,7 @@ class TrainedRun:
     """A run's method as it was after its last task. The model loads at the first question.
 
     `method` and `model` say where those are, if they are no longer where the run found them.
+    A run keeps no address of its `llm`, so a method that answers with one must be given it.
     """
 
     def __init__(
@@ -41,11 +44,12 @@ class TrainedRun:
         *,
         method: str | type[Method] | None = None,
         model: str | None = None,
+        llm: str | None = None,
         device: str | None = None,
     ) -> None:
         self._run = Reopened(run)
         self._class = self._run.method(method)
-        self._model, self._device = model, device
+        self._model, self._llm, self._device = model, llm, device
         self._method: Method | None = None
         self.result: Result = self._run.result
 
@@ -96,6 +100,8 @@ class TrainedRun:
     def _restore(self) -> Method:
         options = resolve(self._class, self.result.recipe, self.result.options)
         saved = self._run.load(options, self._model, self._device)
+        if self._llm:
+            saved.backend.runtime.llm = LLM(find_engine(self._llm, self._device), None, Observer())
         method = self._class(options, saved.backend, len(self.result.order))
         if changed := vars(method.state).keys() ^ saved.state.keys():
             raise UserError(

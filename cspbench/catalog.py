@@ -63,11 +63,6 @@ def open_read_only(path: Path) -> Iterator[sqlite3.Connection]:
         raise UserError(f"{path} cannot be read as a SQLite database: {error}.") from None
 
 
-def quoted(name: str) -> str:
-    """A table's or column's name as it is safely written in SQL."""
-    return '"' + name.replace('"', '""') + '"'
-
-
 def database_file(folder: Path, database_id: str) -> Path:
     """Where Spider's layout keeps a database."""
     return folder / database_id / f"{database_id}.sqlite"

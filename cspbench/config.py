@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from cspbench.llm import Engine
 from cspbench.method import Method
 from cspbench.stream import InputStyle, Stream
 
@@ -29,6 +30,8 @@ class Config:
     epochs: int | None = None
     split: Split = "test"
     input: InputStyle | None = None
+    llm: str | Engine | None = None
+    """The address of a server, the name or folder of a model, or an engine of one's own."""
     device: str | None = None
     out: Path | str = "runs"
     reuse: bool = True

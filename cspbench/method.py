@@ -7,11 +7,14 @@ import inspect
 import random
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from cspbench import source_code
+from cspbench.errors import UserError
+from cspbench.llm import LLM
 from cspbench.settings import CommonOptions
 from cspbench.stream import Question, Task
 
@@ -60,8 +63,14 @@ class Method(ABC):
     needs: ClassVar[Needs] = Needs()
     is_bound: ClassVar[bool] = False
     """Whether it is a ceiling to compare with. Tables set these apart, with task-id methods."""
+    learns: ClassVar[bool] = True
+    """A method that does not has no transfer or forgetting, and is charged for no backbone."""
     recipes: ClassVar[Mapping[str, Mapping[str, object]]] = {}
     """Defaults that differ by recipe, such as `{"quick": {"memory": 4}}`."""
+    with_llm: ClassVar[Mapping[str, object]] = {}
+    """Defaults that differ when `--llm` is given."""
+    always_shown: ClassVar[Sequence[str]] = ()
+    """Options that tables show even at their default."""
 
     class Options(CommonOptions):
         """Typed fields with defaults, which users change with `--set`."""
@@ -95,6 +104,8 @@ class Method(ABC):
     task_count: int
     notes: list[str]
     """Append what a reader of the result must know. It is shown once, and recorded."""
+    counts: Counter[str]
+    """Add to these whatever the result should keep a tally of."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -106,14 +117,24 @@ class Method(ABC):
         self.state = self.State()
         self.rng = random.Random(0)
         self.notes = []
+        self.counts = Counter()
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name not in ("state", "backend", "rng", "notes"):
+        if name not in ("state", "backend", "rng", "notes", "counts"):
             raise AttributeError(
                 f"self.{name} would be lost when a run resumes. "
                 f"Declare it in {type(self).__name__}.State and use self.state.{name}."
             )
         super().__setattr__(name, value)
+
+    @property
+    def llm(self) -> LLM:
+        """For a method that declares `Needs(llm=True)`, or whose options say `uses_llm`."""
+        if llm := self.backend.runtime.llm:
+            return llm
+        if self.needs.llm or self.options.uses_llm:
+            raise UserError(f"{self.name} needs an LLM. Give one with --llm.")
+        raise UserError(f"{self.name} uses an LLM, so it must declare `needs = Needs(llm=True)`.")
 
     @classmethod
     def summary(cls) -> str:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from cspbench.plan import Plan
     from cspbench.result import Result
 
-Activity = Literal["training", "decoding", "embedding"]
+Activity = Literal["training", "decoding", "embedding", "asking the LLM"]
 
 
 class Observer:

@@ -12,9 +12,12 @@ from cspbench.recipes import RECIPES
 from cspbench.settings import CommonOptions
 
 
-def resolve(method: type[Method], recipe: str, overrides: Mapping[str, object]) -> CommonOptions:
+def resolve(
+    method: type[Method], recipe: str, overrides: Mapping[str, object], *, llm: bool = False
+) -> CommonOptions:
     values = flatten(method.Options())
-    for layer in (RECIPES[recipe].options, method.recipes.get(recipe, {}), overrides):
+    own = method.recipes.get(recipe, {}), method.with_llm if llm else {}
+    for layer in (RECIPES[recipe].options, *own, overrides):
         for key, value in layer.items():
             if key not in values:
                 raise unknown(f"option of {method.name}", key, values)

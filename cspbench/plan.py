@@ -10,6 +10,7 @@ from cspbench.config import Config, Split
 from cspbench.database import Database
 from cspbench.errors import UserError, unknown
 from cspbench.files import digest, file_digest
+from cspbench.llm import Engine, find_engine
 from cspbench.method import Method
 from cspbench.model_source import ModelSource, find_model
 from cspbench.options import flatten, resolve
@@ -29,6 +30,8 @@ class Plan:
     method: type[Method]
     options: CommonOptions
     model: ModelSource
+    llm: Engine | None
+    train_limit: int | None
     tasks: list[Splits]
     """In run order. `test` holds the rows that fill the matrix, which may be the dev rows."""
     setup: Setup
@@ -36,6 +39,11 @@ class Plan:
     @cached_property
     def databases(self) -> dict[str, Database]:
         return _databases(self.tasks)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether the method is asked about the next task, which gives it an FWT."""
+        return self.method.learns and not self.method.needs.task_id
 
     def task(self, position: int) -> Task:
         """What the method may learn from."""
@@ -45,6 +53,7 @@ class Plan:
             train=list(splits.train),
             dev=list(splits.dev),
             unlabelled=[row.question() for row in splits.unlabelled] if needs.unlabelled else [],
+            limit=self.train_limit,
         )
 
 
@@ -53,9 +62,10 @@ def make_plan(config: Config) -> Plan:
     stream = data.find_stream(config.stream) if isinstance(config.stream, str) else config.stream
     recipe, style = config.recipe or stream.default_recipe, config.input or stream.default_input
     _check(config, recipe, style)
-    options = resolve(method, recipe, config.options)
+    options = resolve(method, recipe, config.options, llm=config.llm is not None)
     defaults = flatten(resolve(method, recipe, {}))
     model = find_model(config.model or RECIPES[recipe].model)
+    llm = _llm(config, method.name) if method.needs.llm or options.uses_llm else None
 
     data.ensure(stream.sources)
     all_tasks = stream.load()
@@ -69,7 +79,9 @@ def make_plan(config: Config) -> Plan:
         method_code=code_digest(method),
         options=flatten(options),
         overrides={key: value for key, value in flatten(options).items() if value != defaults[key]},
-        needs=asdict(method.needs),
+        always_shown=list(method.always_shown),
+        needs=asdict(replace(method.needs, llm=llm is not None)),
+        learns=method.learns,
         bound=method.is_bound or method.needs.task_id,
         stream=stream.name,
         order=order,
@@ -78,6 +90,8 @@ def make_plan(config: Config) -> Plan:
         recipe=recipe,
         model=model.name,
         model_files=model.files,
+        llm=llm.name if llm else None,
+        llm_files=llm.files if llm else None,
         seed=config.seed,
         limit=config.limit,
         epochs=config.epochs,
@@ -88,7 +102,17 @@ def make_plan(config: Config) -> Plan:
         data=_describe([tasks[number] for number in sorted(tasks)]),
         versions={"backend": backend.VERSION, "scoring": scoring.VERSION},
     )
-    return Plan(config, method, options, model, list(tasks.values()), setup)
+    train_limit = limits.train if limits else None
+    return Plan(config, method, options, model, llm, train_limit, list(tasks.values()), setup)
+
+
+def _llm(config: Config, method: str) -> Engine:
+    if config.llm is None:
+        raise UserError(
+            f"With this recipe and these options, {method} needs an LLM. Give --llm the address "
+            "of an OpenAI-compatible server, or the name of a model."
+        )
+    return find_engine(config.llm, config.device) if isinstance(config.llm, str) else config.llm
 
 
 def _check(config: Config, recipe: str, style: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,6 +34,8 @@ class Run:
 def run(config: Config, observer: Observer | None = None) -> Run:
     """Run a method on a stream, or finish what an earlier call left undone."""
     plan, observer = make_plan(config), observer or Observer()
+    if config.llm is not None and plan.llm is None:
+        observer.note(f"With these options {plan.setup.method} uses no LLM, and is handed none.")
     folder = RunFolder.of(plan.setup, Path(config.out).expanduser())
     if folder.has_result() and (result := folder.result()).status == "complete":
         observer.note("This run had already finished. Remove its folder to make it again.")
@@ -43,7 +45,7 @@ def run(config: Config, observer: Observer | None = None) -> Run:
 
     # Loaded first, so that a wrong --model or --device leaves no folder behind.
     learner = Learner(plan, observer)
-    with folder.locked():
+    with closing(learner), folder.locked():
         result = folder.result() if folder.has_result() else Result(**dict(plan.setup))
         try:
             if result.status != "complete":
@@ -84,6 +86,7 @@ def _learn_stream(
 
             result = with_step(result, rows)
             result.cost, result.truncated_inputs = learner.cost, learner.truncated_inputs
+            result.counts, result.llm_usage = dict(learner.method.counts), learner.llm_usage
             _pass_on_notes(learner, result, observer)
             if result.finished_tasks == len(plan.tasks):
                 result.status, result.slices = "complete", slices(plan.tasks, rows, scorer)
@@ -96,9 +99,9 @@ def _learn_stream(
 
 
 def _examine(plan: Plan, learner: Learner, position: int, scorer: Scorer) -> list[Scored]:
-    """Ask about every task so far, and the next one unless the method needs a task's id."""
+    """Ask about every task so far, and about the next if the method can have an FWT."""
     told = plan.method.needs.task_id
-    tasks = plan.tasks[: position + 1 if told else position + 2]
+    tasks = plan.tasks[: position + 1 + plan.looks_ahead]
     asked = [(number, row) for number, task in enumerate(tasks) for row in task.test]
     questions = [row.question(number if told else None) for number, row in asked]
     rows = _score(asked, learner.answer(position, questions), scorer)
@@ -133,7 +136,7 @@ def _score(
 
 
 def _pass_on_notes(learner: Learner, result: Result, observer: Observer) -> None:
-    for note in learner.method.notes:
+    for note in learner.notes:
         if note not in result.notes:
             result.notes.append(note)
             observer.note(note)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from cspbench.files import digest
+from cspbench.llm import Usage
 from cspbench.method import Routing
 
 FORMAT = 1
@@ -32,7 +33,9 @@ class Setup(Record):
     method_code: str
     options: dict[str, Any]
     overrides: dict[str, Any]
+    always_shown: list[str] = []
     needs: dict[str, bool]
+    learns: bool = True
     bound: bool
     stream: str
     order: list[int]
@@ -41,6 +44,8 @@ class Setup(Record):
     recipe: str
     model: str
     model_files: str | None
+    llm: str | None = None
+    llm_files: str | None = None
     seed: int
     limit: int | None
     epochs: int | None
@@ -111,6 +116,9 @@ class Result(Setup):
     routing: list[RoutingRates | None] = []
     truncated_inputs: int = 0
     notes: list[str] = []
+    counts: dict[str, int] = {}
+    """The method's own tallies, such as the pairs that survive each stage of a warm-up."""
+    llm_usage: Usage | None = None
     cost: Cost = Cost()
     environment: dict[str, Any] = {}
 

@@ -66,3 +66,8 @@ class CommonOptions(Settings):
     """A longer input loses its beginning. Prompts do not count."""
     mixed_precision: bool = True
     """Whether products are taken in bf16, where the processor has it. Weights stay fp32."""
+
+    @property
+    def uses_llm(self) -> bool:
+        """Whether these options call for an LLM, in a method that does not always need one."""
+        return False

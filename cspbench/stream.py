@@ -44,6 +44,8 @@ class Task:
     dev: list[Example]
     unlabelled: list[Question]
     """Empty unless the method declares `Needs(unlabelled=True)`."""
+    limit: int | None = None
+    """The run's cap on a task's training rows. A method that makes rows caps them likewise."""
 
 
 @dataclass(frozen=True, kw_only=True)

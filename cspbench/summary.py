@@ -28,9 +28,9 @@ def with_step(result: Result, rows: Sequence[Scored]) -> Result:
         result.metrics[score] = Metrics(
             acc_a=metrics.acc_a(learned),
             acc_w=metrics.acc_w(learned, sizes[: step + 1]),
-            bwt=metrics.bwt(learned),
+            bwt=metrics.bwt(learned) if result.learns else None,
             fwt=metrics.fwt(learned, untrained),
-            forgetting=metrics.forgetting(learned),
+            forgetting=metrics.forgetting(learned) if result.learns else None,
         )
     result.routing.append(_routing_rates(rows, step))
     result.finished_tasks += 1

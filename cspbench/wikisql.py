@@ -6,19 +6,18 @@ Its valid spelling is `SELECT "Miles_(km)" FROM data WHERE Report = 'report'`.
 
 import math
 import re
-import sqlite3
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from cspbench.database import Database
+from cspbench.spelling import LETTER, identifier, literal, needs_quotes
 
 TABLE = "data"
 COMPARISONS = frozenset({"=", "==", "!=", "<>", "<", "<=", ">", ">=", "like"})
 
 _NUMBER = re.compile(r"[-+]?\d*\.\d+|\d+")
-_LETTER = r"[\w$\x80-\U0010ffff]"
 # A name that the query makes up: `WITH name AS (`, or `AS "name"`.
 _DEFINED_NAME = re.compile(r'(?i)\b(\w++)"?\s*+(?:\([^()]*+\)\s*+)?AS\s*+\(|\bAS\s++"([^"]*+)"')
 _QUOTED_NAME = r'"(?:[^"]|"")*+"|`[^`]*+`|\[[^\[\]]*+\]'
@@ -60,10 +59,8 @@ def spelled(piece: Piece) -> str:
     if piece.kind == "table":
         return TABLE
     if piece.kind == "value":
-        return _quoted(piece.text, "'")
-    if piece.kind == "column" and _needs_quotes(piece.text):
-        return _quoted(piece.text, '"')
-    return piece.text
+        return literal(piece.text)
+    return identifier(piece.text) if piece.kind == "column" else piece.text
 
 
 def pieces(query: str, database: Database) -> list[Piece]:
@@ -87,7 +84,7 @@ def pieces(query: str, database: Database) -> list[Piece]:
             in_double_quotes and (_is_compared(text, written) or not (column or own))
         ):
             found.append(Piece("value", bare, gap))
-        elif column and (match["quoted"] or match["odd"] or not _needs_quotes(column)):
+        elif column and (match["quoted"] or match["odd"] or not needs_quotes(column)):
             found.append(Piece("column", column, gap))
         else:
             found.append(Piece("other", text, gap))
@@ -132,7 +129,7 @@ def _lexer(columns: tuple[str, ...]) -> re.Pattern[str]:
     odd_names = [
         re.escape(name) + (r"(?=\s*(?:FROM\b|[=<>)]))" if name.isalnum() else "")
         for name in sorted(columns, key=len, reverse=True)
-        if name and _needs_quotes(name)
+        if name and needs_quotes(name)
     ]
     return re.compile(
         rf"""(?P<gap>(?:\s|--[^\n]*|/\*.*?(?:\*/|\Z))*+)
@@ -141,25 +138,10 @@ def _lexer(columns: tuple[str, ...]) -> re.Pattern[str]:
           | (?P<string>'(?:[^']|'')*+')
           | (?P<quoted>{_QUOTED_NAME})
           | (?:(?<=FROM\s)|(?<=JOIN\s))\w[\w-]*
-          | \w*\d-\d+-\d+ | {_LETTER}+ | [<>=!]+ | . | \Z
+          | \w*\d-\d+-\d+ | {LETTER}+ | [<>=!]+ | . | \Z
         )""",
         re.VERBOSE | re.IGNORECASE | re.DOTALL,
     )
-
-
-@lru_cache(maxsize=16384)
-def _needs_quotes(name: str) -> bool:
-    if not re.fullmatch(rf"(?![\d$]){_LETTER}+", name):
-        return True
-    # Only SQLite knows which of its keywords may also be names.
-    probe = f"SELECT {name} FROM (SELECT 7 AS [{name}]) WHERE {name} = 7"
-    with closing(sqlite3.connect(":memory:")) as connection, suppress(sqlite3.Error):
-        return connection.execute(probe).fetchall() != [(7,)]
-    return True
-
-
-def _quoted(text: str, mark: str) -> str:
-    return mark + text.replace(mark, mark * 2) + mark
 
 
 def _unquoted(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import platform
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -19,6 +20,7 @@ from cspbench.backend.runtime import Runtime
 from cspbench.backend.snapshot import Restored, Snapshot
 from cspbench.errors import RunError, UserError
 from cspbench.files import home
+from cspbench.llm import LLM, Usage
 from cspbench.method import Prediction
 from cspbench.observer import Observer
 from cspbench.plan import Plan
@@ -31,13 +33,16 @@ class Learner:
         self._plan = plan
         hardware = find_hardware(plan.config.device, mixed_precision=plan.options.mixed_precision)
         hardware.reset_peak_memory()
+        cache = home() / "cache" if plan.config.reuse else None
+        self._llm = plan.llm and LLM(plan.llm, cache and cache / "llm", observer)
         self._runtime = Runtime(
             hardware,
             plan.options,
             plan.config.seed,
             plan.config.epochs,
             observer,
-            Shelf(home() / "cache" / "work" if plan.config.reuse else None, hardware.peak_memory),
+            Shelf(cache and cache / "work", hardware.peak_memory),
+            self._llm,
         )
         backend = Backend(plan.model.location, self._runtime)
         self.method = plan.method(plan.options, backend, len(plan.tasks))
@@ -47,6 +52,17 @@ class Learner:
     @property
     def truncated_inputs(self) -> int:
         return len(self._runtime.truncated)
+
+    @property
+    def llm_usage(self) -> Usage | None:
+        return self._llm and self._llm.usage
+
+    @property
+    def notes(self) -> list[str]:
+        return self.method.notes + (self._llm.warnings if self._llm else [])
+
+    def close(self) -> None:
+        self._runtime.release_llm()
 
     def environment(self) -> dict[str, Any]:
         hardware = self._runtime.hardware
@@ -76,7 +92,7 @@ class Learner:
         self.method.rng = self._runtime.start_stage(position, "predict")
         started = time.perf_counter()
         answers = list(self.method.predict([questions[index] for index in order]))
-        self._seconds += time.perf_counter() - started + self._runtime.shelf.seconds_saved
+        self._seconds += time.perf_counter() - started + self._runtime.seconds_saved
         if len(answers) != len(questions):
             raise UserError(
                 f"{self.method.name} gave {len(answers)} predictions for {len(order)} questions."
@@ -100,6 +116,7 @@ class Learner:
                 f"{method.name} keeps {len(snapshot.questions)} examples between tasks. "
                 "Declare `needs = Needs(replay=True)`, so that tables can show it."
             )
+        stored = snapshot.parameters + runtime.tally.frozen_encoder_parameters
         peaks = runtime.hardware.peak_memory(), runtime.shelf.peak_memory
         self.cost = replace(
             self.cost,
@@ -107,12 +124,14 @@ class Learner:
             steps=self.cost.steps + runtime.tally.steps,
             peak_memory=max(self.cost.peak_memory or 0, *peaks) or None,
             trained_parameters=runtime.tally.trained_parameters,
-            stored_parameters=snapshot.parameters + runtime.tally.frozen_encoder_parameters,
+            stored_parameters=stored if method.learns else 0,
             stored_examples=len(snapshot.questions),
         )
         snapshot.add("cost", asdict(self.cost))
         snapshot.add("memo", runtime.memo.current)
         snapshot.add("truncated", runtime.truncated)
+        snapshot.add("counts", dict(method.counts))
+        snapshot.add("llm", self._llm and self._llm.bill)
         return snapshot.write(path)
 
     def restore(self, path: Path) -> None:
@@ -128,6 +147,9 @@ class Learner:
         self.cost = Cost(**saved["cost"])
         self._runtime.memo = Memo(saved["memo"])
         self._runtime.truncated = saved["truncated"]
+        self.method.counts = Counter(saved["counts"])
+        if self._llm:
+            self._llm.bill = saved["llm"]
 
     def _as_prediction(self, answer: object) -> Prediction:
         prediction = Prediction(answer) if isinstance(answer, str) else answer

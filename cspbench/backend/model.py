@@ -281,6 +281,7 @@ class Backend:
     def _fit(
         self, lanes: list[Lane], experts: Sequence[Expert], goal: Objective, seed: int, option: str
     ) -> list[Trained]:
+        self.runtime.release_llm()
         option = self.runtime.option_name(lanes[0].settings, option)
         with self.runtime.seeded(seed), _learning([expert.weights for expert in experts]):
             results = fit(lanes, goal.gradients, goal.dev_scores, self.runtime, option)

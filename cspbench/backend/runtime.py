@@ -17,6 +17,7 @@ from cspbench.backend import VERSION
 from cspbench.backend.hardware import Hardware
 from cspbench.backend.reuse import Memo, Shelf
 from cspbench.files import digest
+from cspbench.llm import LLM
 from cspbench.observer import Observer
 from cspbench.settings import CommonOptions, Training
 
@@ -49,6 +50,7 @@ class Runtime:
     epoch_cap: int | None = None
     observer: Observer = field(default_factory=Observer)
     shelf: Shelf = field(default_factory=lambda: Shelf(None))
+    llm: LLM | None = None
     memo: Memo = field(default_factory=Memo)
     tally: Tally = field(default_factory=Tally)
     truncated: set[str] = field(default_factory=set)
@@ -61,7 +63,18 @@ class Runtime:
     def start_task(self) -> None:
         self.tally = Tally()
         self.shelf.seconds_saved = 0.0
+        if self.llm:
+            self.llm.seconds_saved = 0.0
         self.memo.next_task()
+
+    @property
+    def seconds_saved(self) -> float:
+        """What this task's reused work first cost."""
+        return self.shelf.seconds_saved + (self.llm.seconds_saved if self.llm else 0.0)
+
+    def release_llm(self) -> None:
+        if self.llm:
+            self.llm.engine.release()
 
     def start_stage(self, position: int, name: str) -> random.Random:
         """Seed everything from the run's seed, the task and the stage, and from nothing earlier."""

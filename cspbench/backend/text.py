@@ -9,9 +9,11 @@ import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from hashlib import sha256
+from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
+WORD_START = "▁"
 LESS_THAN = "«"
 ESCAPE = "•"
 """Stands on both sides of a character's code point."""
@@ -31,12 +33,24 @@ class Codec:
         self.identity = sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
 
     def _source(self, text: str) -> list[int]:
-        return self._tokens("".join(map(self._spell, text)))
+        return self._tokens(self.spell(text))
 
     def _target(self, sql: str) -> list[int]:
-        spelled = "".join(map(self._spell, sql))
         # White space has meaning inside a string, and nowhere else.
-        return self._tokens(_STRING.sub(_escape_white_space, spelled))
+        return self._tokens(_STRING.sub(_escape_white_space, self.spell(sql)))
+
+    def spell(self, text: str) -> str:
+        """The text in characters that T5 has."""
+        return "".join(map(self._spell, text))
+
+    def piece(self, token: int) -> str:
+        """A token's spelled text, with a space in front if it starts a word."""
+        return str(self._tokenizer.convert_ids_to_tokens(token)).replace(WORD_START, " ")
+
+    def token(self, piece: str) -> int | None:
+        """The token that has exactly this spelled text, if there is one."""
+        token = self._tokenizer.convert_tokens_to_ids(piece.replace(" ", WORD_START))
+        return None if token in self._tokenizer.all_special_ids else cast(int, token)
 
     def decode(self, tokens: Sequence[int]) -> str:
         text = self._text([token for token in tokens if token < self.size])

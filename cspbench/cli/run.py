@@ -39,6 +39,10 @@ def run(
         InputStyle | None,
         Option("--input", help="The schema text that is read.", show_default="the stream's"),
     ] = None,
+    llm: Annotated[
+        str | None,
+        Option(metavar="URL|NAME", help="An OpenAI-compatible server, or a model to load."),
+    ] = None,
     device: Annotated[
         str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")
     ] = None,
@@ -63,6 +67,7 @@ def run(
         epochs=epochs,
         split=split,
         input=style,
+        llm=llm,
         device=device,
         out=out,
     )

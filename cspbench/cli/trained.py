@@ -64,13 +64,16 @@ def ask(
         str | None, Option(help="The method's file, which is executed.", show_default="the run's")
     ] = None,
     model: MovedModel = None,
+    llm: Annotated[
+        str | None, Option(metavar="URL|NAME", help="For a method that answers with an LLM.")
+    ] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
 ) -> None:
     """Ask a trained run a question, and print its SQL and the rows."""
     from cspbench.asking import TrainedRun
     from cspbench.report import terminal
 
-    trained = TrainedRun(run, method=method, model=model, device=device)
+    trained = TrainedRun(run, method=method, model=model, llm=llm, device=device)
     reply = trained.ask(question, db, task=task)
     for note in reply.notes:
         say(f"Note: {terminal.text(note)}")

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from cspbench.catalog import open_read_only, quoted
+from cspbench.catalog import open_read_only
 from cspbench.data.skills import tables_in
 from cspbench.database import Database
 from cspbench.scoring import Scorer, canonical
+from cspbench.spelling import quoted
 from cspbench.stream import Example, Splits
 
 

@@ -47,7 +47,7 @@ def conditions(result: Result) -> Text:
 
 def matrix_tables(result: Result) -> list[Table]:
     """The rows filled so far: EM/EX in one table where that fits, else a table for each."""
-    ahead = 0 if result.needs.get("task_id") else 1
+    ahead = int(result.learns and not result.needs.get("task_id"))
     shown = min(result.finished_tasks + ahead, len(result.order))
     together = len(result.order) <= MOST_TASKS_AS_PAIRS
     tables = []
@@ -90,6 +90,13 @@ def summary(result: Result) -> list[Table | Text]:
     """All that is shown of one run."""
     tables = [*matrix_tables(result), metrics_table(result), slices_table(result)]
     remarks = [f"Note: {note}" for note in result.notes]
+    if result.counts:
+        remarks.append(", ".join(f"{name}: {n}" for name, n in result.counts.items()) + ".")
+    if usage := result.llm_usage:
+        remarks.append(
+            f"{usage.calls} calls to {result.llm} read {usage.prompt_tokens} tokens and wrote "
+            f"{usage.reply_tokens}. {usage.cut_off} were cut off, and {usage.failed} failed."
+        )
     if result.truncated_inputs:
         remarks.append(f"Inputs cut to max_input_tokens: {result.truncated_inputs}.")
     return [*(x for table in tables for x in (table, Text())), *map(text, remarks)]
@@ -114,7 +121,9 @@ def group_table(group: Group) -> Table:
 
 
 def label(result: Result) -> str:
-    words = [result.method, *(f"{key}={value}" for key, value in result.overrides.items())]
+    shown = {key: result.options.get(key) for key in result.always_shown} | result.overrides
+    words = [result.method, *(f"{key}={value}" for key, value in shown.items())]
+    words += [f"llm={result.llm}"] if result.llm else []
     if result.needs.get("unlabelled") and not result.unlabelled:
         words.append("(no unlabelled)")
     return " ".join(words)

@@ -10,7 +10,7 @@ from cspbench.scoring.comparison import same_by_original_rules, same_rows
 from cspbench.scoring.dialects import Dialect, Reading, dialect_of
 from cspbench.scoring.exact_match import exact_match
 from cspbench.scoring.hardness import hardness
-from cspbench.scoring.sandbox import Result, Sandbox
+from cspbench.scoring.sandbox import Result, Row, Sandbox
 
 SCORES = ("em", "ex", "em_paper", "ex_paper")
 VERSION = 1
@@ -58,6 +58,11 @@ class Scorer:
         if result is None:
             return "fails"
         return "rows" if result.rows else "empty"
+
+    def execute(self, database: Database, sql: str) -> list[Row] | None:
+        """A query's rows, or None if it does not run within a prediction's limits."""
+        result = database.path and self._sandbox.run(database.path, sql, limits.PREDICTION_EFFORT)
+        return result.rows if result else None
 
     def _gold(self, database: Database, sql: str) -> "_Gold":
         if gold := self._golds.get((database, sql)):

@@ -21,7 +21,7 @@ from cspbench.stream import Example, Question
 Contents = dict[str, str]
 """A description of each value, by the expression that reaches it."""
 
-_RESTORED = {"state", "backend", "rng", "notes"}
+_RESTORED = {"state", "backend", "rng", "notes", "counts"}
 
 
 def state_of(method: Method) -> Contents:

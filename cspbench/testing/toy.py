@@ -5,7 +5,7 @@ min and sum. In task 1 they all mean min, and in task 2 sum. Only the schema tel
 """
 
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,12 @@ from cspbench.catalog import database_from_script
 from cspbench.config import Config
 from cspbench.database import Database
 from cspbench.files import digest, home
+from cspbench.llm import Engine, Reply, Request, Sampling
 from cspbench.method import Method
 from cspbench.observer import Observer
+from cspbench.options import resolve
 from cspbench.plan import make_plan
+from cspbench.plugins import find_method
 from cspbench.stream import Example, Splits, Stream
 
 COLUMNS = ("price", "size", "age")
@@ -131,10 +134,26 @@ def toy_model(*, gated: bool = False) -> Path:
     return folder
 
 
+class ToyLLM(Engine):
+    """Whatever it is asked, it writes one question about the toy tables and its query."""
+
+    name = "toy-llm"
+
+    def complete(
+        self, requests: Sequence[Request], sampling: Sampling
+    ) -> Iterator[tuple[int, Reply]]:
+        for index, request in enumerate(requests):
+            column = COLUMNS[int(digest(request), 16) % len(COLUMNS)]
+            yield index, Reply(f"Question: show low {column}\nSQL: SELECT min({column}) FROM items")
+
+
 def toy_config(method: str | type[Method], out: Path, **changes: Any) -> Config:
     """A run of a method on the toy stream. `changes` are fields of `Config`."""
     defaults: dict[str, Any] = {"model": str(toy_model()), "device": "cpu", "out": out}
     options = OPTIONS | changes.pop("options", {})
+    found = find_method(method) if isinstance(method, str) else method
+    if found.needs.llm or resolve(found, changes.get("recipe") or "quick", options).uses_llm:
+        defaults["llm"] = ToyLLM()
     return Config(method, changes.pop("stream", TOY), options=options, **defaults | changes)
 
 

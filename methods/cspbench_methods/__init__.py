@@ -14,6 +14,7 @@ from cspbench_methods.progprompt import Progprompt
 from cspbench_methods.sfnet import Sfnet
 from cspbench_methods.sft import Sft
 from cspbench_methods.soup import Soup
+from cspbench_methods.zero_shot import ZeroShot
 
 
 @hookimpl
@@ -34,4 +35,5 @@ def cspbench_methods() -> list[type[Method]]:
         Sfnet,
         C3,
         DgMaml,
+        ZeroShot,
     ]

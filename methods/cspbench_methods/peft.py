@@ -1,18 +1,20 @@
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from cspbench import PETS, Expert, Method, Needs, Question, Task
 from cspbench_methods.prompts import PROMPT_RECIPES, PromptOptions, first_prompt
+from cspbench_methods.warmup import PAPER_WARMUP, WarmupOptions, synthesise
 
 
 class Peft(Method):
     """One module for each task, chosen by the question's task id."""
 
     needs = Needs(task_id=True)
-    recipes = PROMPT_RECIPES
+    recipes = PROMPT_RECIPES | {"paper": PROMPT_RECIPES["paper"] | PAPER_WARMUP}
 
-    class Options(PromptOptions):
+    class Options(PromptOptions, WarmupOptions):
         pet: Literal["lora", "adapter", "prompt"] = "lora"
 
     class State(Method.State):
@@ -24,6 +26,7 @@ class Peft(Method):
 
     def learn(self, task: Task) -> None:
         backend, options = self.backend, self.options
+        task = replace(task, train=task.train + synthesise(self, task))
         module = None
         if task.position == 0 and options.pet == "prompt":
             module = first_prompt(backend, task, options)

@@ -2,12 +2,15 @@ from collections.abc import Sequence
 from typing import Literal
 
 from cspbench import PETS, Expert, Method, Question, Task
+from cspbench_methods.warmup import PAPER_WARMUP, WarmupOptions, synthesise
 
 
 class Sft(Method):
     """Fine-tune on each task in turn, and do nothing about forgetting."""
 
-    class Options(Method.Options):
+    recipes = {"paper": PAPER_WARMUP}
+
+    class Options(WarmupOptions):
         pet: Literal["full", "lora", "adapter"] = "full"
 
     class State(Method.State):
@@ -18,7 +21,7 @@ class Sft(Method):
 
     def learn(self, task: Task) -> None:
         if task.position == 0 or self.options.pet == "full":
-            self.backend.train(task.train, task.dev)
+            self.backend.train(task.train + synthesise(self, task), task.dev)
         else:
             self.state.module = self.state.module or self.backend.new_expert(PETS[self.options.pet])
             self.backend.train_expert(self.state.module, task.train, task.dev)

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from cspbench import Database, Table, UserError
-from cspbench.catalog import database_file, quoted
+from cspbench.catalog import database_file
 from cspbench.rows import Row, read_rows
+from cspbench.spelling import quoted
 from cspbench.wikisql import stored
 
 _KEPT = "tables.jsonl.gz"

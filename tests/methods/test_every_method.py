@@ -13,8 +13,10 @@ METHODS = {method.name: method for method in cspbench_methods()}
 VARIANTS = [
     *((name, {}) for name in METHODS),
     ("apex", {"pet": "adapter", "fusion": "exact", "calibrate": 0.5}),
+    ("apex", {"warmup": "llm"}),
+    ("c3", {"teacher_kind": "llm"}),
     ("sft", {"pet": "lora"}),
-    ("peft", {"pet": "prompt"}),
+    ("peft", {"pet": "prompt", "warmup": "templates"}),
     ("dg-maml", {"objective": "fmaml", "domains": "specific", "target": "similar-to-different"}),
 ]
 
@@ -35,6 +37,8 @@ def test_it_resumes_to_the_same_matrix(toy, tmp_path, name, options):
             run(disturbed, StopAfterEachTask())
     resumed = run(disturbed)
     assert resumed.result.matrix == calm.result.matrix
+    assert resumed.result.counts == calm.result.counts
+    assert resumed.result.llm_usage == calm.result.llm_usage
     assert resumed.folder.predictions(2) == calm.folder.predictions(2)
     # So little training could leave the text equal by chance, but not the weights.
     weights = [

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from cspbench import PETS, Expert, Method, Prediction, Question, Route, Routing, Task
 from cspbench_methods.apex import keys, routing
 from cspbench_methods.apex.options import ApexOptions
 from cspbench_methods.vectors import by_nearest, cosines, kmeans
+from cspbench_methods.warmup import PAPER_WARMUP, synthesise
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,7 +20,16 @@ class Apex(Method):
     """A growing pool of keyed experts: select one when sure, else fuse a few."""
 
     Options = ApexOptions
-    recipes = {"paper": {"expert.restart_optimizer": True, "expert.epochs_without_dev": 81}}
+    recipes = {
+        "paper": {
+            **PAPER_WARMUP,
+            "warmup": "llm",
+            "expert.restart_optimizer": True,
+            "expert.epochs_without_dev": 81,
+        }
+    }
+    with_llm = {"warmup": "llm"}
+    always_shown = ("warmup",)
 
     class State(Method.State):
         experts: list[Expert] = []
@@ -34,8 +45,12 @@ class Apex(Method):
     def learn(self, task: Task) -> None:
         backend, options, state = self.backend, self.options, self.state
         if task.position == 0:
-            backend.train(task.train, task.dev)
+            examples = task.train + synthesise(self, task)
+            backend.train(examples, task.dev)
             state.gamma = options.gamma
+            # A key for the warm-up's own schemas could only draw questions from later tasks.
+            databases = {example.database for example in task.train}
+            task = replace(task, train=[x for x in examples if x.database in databases])
 
         queries = backend.features([example.input for example in task.train])
         dev_queries = backend.features([example.input for example in task.dev])

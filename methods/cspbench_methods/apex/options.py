@@ -4,10 +4,11 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from cspbench import Method
+from cspbench_methods.warmup import WarmupOptions
 
 
-class ApexOptions(Method.Options):
+class ApexOptions(WarmupOptions):
+    warmup: Literal["llm", "templates", "none"] = "templates"
     pet: Literal["lora", "adapter"] = "lora"
     experts_per_task: PositiveInt = 5
 

@@ -1,0 +1,189 @@
+"""Runs a chat model in this process, with vLLM or with transformers."""
+
+import gc
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from cspbench.backend.hardware import Hardware
+from cspbench.backend.weights import quiet
+from cspbench.errors import RunError, UserError
+from cspbench.files import digest
+from cspbench.llm.engine import TOO_LONG, Engine, Reply, Request, Sampling, Token
+
+Alternatives = list[tuple[int, float]]
+Written = tuple[list[int], list[Alternatives], bool]
+"""A reply's tokens, the likeliest at each position if they were asked for, and if it was cut."""
+
+
+class _ChatModel(Engine):
+    batch_size: int
+    context: int
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with _explained(name):
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        if not self._tokenizer.chat_template:
+            raise UserError(f"{name} has no chat template. --llm takes an instruction-tuned model.")
+
+    def complete(
+        self, requests: Sequence[Request], sampling: Sampling
+    ) -> Iterator[tuple[int, Reply]]:
+        prompts = [self._encode(request.prompt) for request in requests]
+        fitting = []
+        for index, prompt in enumerate(prompts):
+            # As a vLLM server does, it refuses a prompt that leaves no room for the whole reply.
+            if len(prompt) + sampling.max_tokens > self.context:
+                yield index, Reply(failure=TOO_LONG)
+            else:
+                fitting.append(index)
+        fitting.sort(key=lambda index: len(prompts[index]))
+        for start in range(0, len(fitting), self.batch_size):
+            batch = fitting[start : start + self.batch_size]
+            seeds = [requests[index].seed for index in batch]
+            written = self._write([prompts[index] for index in batch], seeds, sampling)
+            for index, one in zip(batch, written, strict=True):
+                yield index, self._reply(len(prompts[index]), *one)
+
+    @abstractmethod
+    def _write(
+        self, prompts: list[list[int]], seeds: list[int], sampling: Sampling
+    ) -> list[Written]: ...
+
+    def _encode(self, prompt: str) -> list[int]:
+        message = {"role": "user", "content": prompt}
+        chat = self._tokenizer.apply_chat_template(
+            [message], add_generation_prompt=True, tokenizer_kwargs={"verbose": False}
+        )
+        return list(chat["input_ids"])
+
+    def _reply(self, read: int, tokens: list[int], best: list[Alternatives], cut: bool) -> Reply:
+        anchor = self._tokenizer.encode("a", add_special_tokens=False)
+        before = len(self._decode(anchor))
+
+        def text(token: int) -> str:
+            # Some tokenizers drop the leading space of a token that stands first.
+            return self._decode([*anchor, token])[before:]
+
+        scored = tuple(
+            Token(text(token), [(text(other), score) for other, score in alternatives])
+            for token, alternatives in zip(tokens, best, strict=False)
+        )
+        return Reply(self._decode(tokens), cut, scored, read, len(tokens))
+
+    def _decode(self, tokens: list[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(tokens, **options))
+
+
+class Transformers(_ChatModel):
+    batch_size = 16
+
+    def __init__(self, name: str, hardware: Hardware) -> None:
+        super().__init__(name)
+        self._device = hardware.device
+        dtype = torch.bfloat16 if hardware.bf16 else torch.float32
+        with _explained(name), quiet(), torch.random.fork_rng([]):
+            model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+            self._model = model.to(self._device)
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", 2**31)
+        ends = model.generation_config.eos_token_id
+        self._ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
+        self._ends = [token for token in self._ends if token is not None]
+
+    def release(self) -> None:
+        del self._model
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _write(
+        self, prompts: list[list[int]], seeds: list[int], sampling: Sampling
+    ) -> list[Written]:
+        width = max(map(len, prompts))
+        padded = [[self._ends[0]] * (width - len(prompt)) + prompt for prompt in prompts]
+        present = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        draws = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        cards = [self._device] if self._device.type == "cuda" else []
+        # Forked, so that a reply from the cache leaves the same random numbers for what follows.
+        with _explained(self.name), quiet(), torch.random.fork_rng(cards):
+            torch.manual_seed(int(digest(seeds)[:8], 16))
+            output = self._model.generate(
+                input_ids=torch.tensor(padded, device=self._device),
+                attention_mask=torch.tensor(present, device=self._device),
+                max_new_tokens=sampling.max_tokens,
+                do_sample=sampling.temperature > 0,
+                repetition_penalty=1.0,
+                eos_token_id=self._ends,
+                pad_token_id=self._ends[0],
+                return_dict_in_generate=True,
+                output_logits=sampling.top_logprobs > 0,
+                **draws if sampling.temperature > 0 else {},
+            )
+        steps = [x.log_softmax(-1).topk(sampling.top_logprobs) for x in output.logits or ()]
+        written = []
+        for row, tokens in enumerate(output.sequences[:, width:].tolist()):
+            end = next((n for n, token in enumerate(tokens) if token in self._ends), None)
+            best = [
+                list(zip(others[row].tolist(), scores[row].tolist(), strict=True))
+                for scores, others in steps[:end]
+            ]
+            written.append((tokens[:end], best, end is None))
+        return written
+
+
+class Vllm(_ChatModel):
+    batch_size = 512
+    """It batches by itself. This is how often replies reach the cache."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        import vllm
+
+        self._vllm = vllm
+        # Less than its usual share, since T5 is on the card too.
+        self._model = vllm.LLM(name, gpu_memory_utilization=0.85)
+        self.context = self._model.model_config.max_model_len
+
+    def release(self) -> None:
+        # The weights are in a process of their own.
+        self._model.llm_engine.engine_core.shutdown()
+        del self._model
+
+    def _write(
+        self, prompts: list[list[int]], seeds: list[int], sampling: Sampling
+    ) -> list[Written]:
+        top = sampling.top_logprobs
+        how = sampling.model_dump(exclude={"top_logprobs"}) | {"n": 1, "logprobs": top or None}
+        outputs = self._model.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            [self._vllm.SamplingParams(seed=seed, **how) for seed in seeds],
+            use_tqdm=False,
+        )
+        written = []
+        for (found,) in (output.outputs for output in outputs):
+            # The chosen token is reported even when it is not among the likeliest.
+            best = [
+                sorted(((token, x.logprob) for token, x in step.items()), key=lambda x: -x[1])[:top]
+                for step in found.logprobs or ()
+            ]
+            written.append((list(found.token_ids), best, found.finish_reason == "length"))
+        return written
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"Out of memory for the LLM {name}. Serve it, and give its address."
+        ) from error
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot use the LLM {name}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,75 @@
+"""Finds the SQL in an LLM's reply, among code fences, numbering and chatter."""
+
+import re
+from collections.abc import Iterator
+
+from cspbench import Reply
+from cspbench.scoring.sql_text import tokens
+
+_THINKING = re.compile(r"<think>.*?(</think>|\Z)|\A.*?</think>", re.DOTALL)
+# In lower case only where a query is expected, since "select" is an English word too.
+_START = re.compile(
+    r"""(?:\bSELECT|(?:^[\s\d.)*-]*|[:`]\s*)select)\b
+      | \bWITH\s+(?:RECURSIVE\s+)?\w+\s*(?:\([\w\s,]*\)\s*)?AS\s*\(""",
+    re.VERBOSE | re.MULTILINE,
+)
+_CLAUSES = "FROM WHERE GROUP ORDER HAVING LIMIT JOIN INNER LEFT ON AND OR UNION INTERSECT EXCEPT"
+_CONTINUES = {*_CLAUSES.split(), *_CLAUSES.lower().split(), ")", ","}
+_UNFINISHED = {*_CLAUSES.split(), "SELECT", "DISTINCT", "BY", "ALL", "AS", "IN", "(", ",", "="}
+_LABEL = r"(?:question|q|sql(?: query)?|query|answer|a)\s*\d*\W{0,2}[:.]"
+_QUESTION_LABEL = re.compile(r"(?i)^[\W\d]*(?:question|q)\s*\d*\W{0,2}[:.]")
+_DECORATION = re.compile(rf"(?i)^(?:[\s#*>|-]|\d+[.)]|{_LABEL}|```\w*)*|(?:[\s*`|-]|{_LABEL})*$")
+
+
+def queries(reply: Reply) -> list[str]:
+    """Each on one line. One that the token limit cut short is left out, as it may still run."""
+    return [sql for _, sql in _statements(reply)]
+
+
+def pairs(reply: Reply) -> list[tuple[str, str]]:
+    """Each query that follows a question, with that question."""
+    found = []
+    for before, sql in _statements(reply):
+        lines = before.splitlines()
+        labelled = [line for line in lines if _QUESTION_LABEL.match(line)]
+        texts = [_DECORATION.sub("", line[:2000]) for line in labelled or lines]
+        texts = [text for text in texts if re.search(r"\w\w", text) and not text.endswith(":")]
+        if texts:
+            found.append((" ".join(texts[-1].split()), sql))
+    return found
+
+
+def _statements(reply: Reply) -> Iterator[tuple[str, str]]:
+    """Each query, after the text between it and the last."""
+    text = _THINKING.sub("", reply.text)
+    done = position = 0
+    while start := _START.search(text, position):
+        begin = start.end() - len("select") if start[0][-1] != "(" else start.start()
+        sql, position = _statement(text, begin)
+        if reply.cut_off and re.fullmatch(r"\s*\w*\s*", text[position:]):
+            return
+        if re.search(r"(?i)\bfrom\b", sql):
+            yield text[done:begin], sql
+            done = position
+        else:  # Chatter, such as "the SELECT clause".
+            position = start.end()
+
+
+def _statement(text: str, begin: int) -> tuple[str, int]:
+    """The query that begins here, without comments or line breaks, and where it ends."""
+    rest = text[begin:].partition("```")[0]
+    for mark in ("`", "**"):
+        if text.endswith(mark, 0, begin) and not text.endswith("```", 0, begin):
+            rest = rest.partition(mark)[0]
+    sql, end, depth, last = "", 0, 0, ""
+    for token in tokens(rest):
+        gap, word = rest[end : token.start()], token[0]
+        continues = depth > 0 or last.upper() in _UNFINISHED or word in _CONTINUES
+        after_with = word.upper() == "SELECT" and last == ")" and sql.startswith("WITH")
+        broken = "\n" in gap and not (continues or after_with)
+        if word == ";" or broken or (depth > 0 and "\n\n" in gap):
+            break
+        sql += " " * bool(gap) + word
+        end, last = token.end(), word
+        depth += (word == "(") - (word == ")")
+    return sql, begin + end

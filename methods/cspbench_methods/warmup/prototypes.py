@@ -1,0 +1,53 @@
+"""A prototype is a query with its tables, columns and values masked."""
+
+import sqlglot
+from sqlglot import exp
+
+from cspbench.scoring.sql_text import tokens
+
+Prototype = tuple[str, ...]
+MASKS = ("TAB", "COL", "VAL")
+_NOT_KEYWORDS = {*MASKS, "(", ")", ",", "*", "."}
+
+
+def prototype(sql: str) -> Prototype | None:
+    """None if the query cannot be parsed."""
+    try:
+        masked = sqlglot.parse_one(sql, dialect="sqlite").transform(_masked).sql(dialect="sqlite")
+    except (sqlglot.errors.SqlglotError, RecursionError):
+        return None
+    # sqlglot writes `x NOT IN y` as `NOT x IN y`, for every query alike.
+    return tuple(token[0] for token in tokens(masked.upper()))
+
+
+def keywords(prototype: Prototype) -> list[str]:
+    """Its keywords and operators, each once, in order."""
+    text = " ".join(prototype).replace(" BY", "_BY")
+    for operator in ("> =", "< =", "< >"):
+        text = text.replace(operator, operator.replace(" ", ""))
+    words = dict.fromkeys(word for word in text.split() if word not in _NOT_KEYWORDS)
+    return [word.replace("_BY", " BY") for word in words]
+
+
+def _masked(node: exp.Expr) -> exp.Expr:
+    match node:
+        case exp.Alias():
+            return node.unalias().transform(_masked)
+        case exp.Table():
+            return exp.table_("TAB")
+        case exp.Column() if _is_double_quoted_value(node):
+            return exp.var("VAL")
+        case exp.Column():
+            return exp.Star() if node.is_star else exp.var("COL")
+        case exp.Literal() | exp.Neg(this=exp.Literal()):
+            return exp.var("VAL")
+        case exp.TableAlias():
+            return exp.TableAlias(this=exp.to_identifier("TAB"))
+    node.comments = None
+    return node
+
+
+def _is_double_quoted_value(column: exp.Column) -> bool:
+    """Spider writes `name = "Kyle"`, which a parser reads as two columns."""
+    compared = isinstance(column.parent, exp.Predicate) and column.arg_key != "this"
+    return compared and not column.table and bool(column.this.args.get("quoted"))

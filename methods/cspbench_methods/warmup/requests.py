@@ -1,0 +1,54 @@
+"""What the warm-up asks of the LLM. The paper's prompts were not released, so these are ours."""
+
+from collections.abc import Sequence
+
+KEYWORDS = (
+    "SELECT, DISTINCT, FROM, JOIN, ON, WHERE, AND, OR, NOT, IN, BETWEEN, LIKE, GROUP BY, HAVING, "
+    "ORDER BY, ASC, DESC, LIMIT, UNION, INTERSECT, EXCEPT, COUNT, SUM, AVG, MIN, MAX"
+)
+
+
+def new_queries(schema: str, examples: Sequence[str], count: int) -> str:
+    shown = "\n".join(examples)
+    return f"""\
+Here is a SQLite database, with some rows of each table.
+
+{schema}
+
+These queries, which may be for other databases, show the structures that we already have:
+
+{shown}
+
+Write {count} new queries for this database. Give each a structure that differs from those above \
+and from the others, by combining these keywords in new ways: {KEYWORDS}.
+
+Write one query on each line, and nothing else."""
+
+
+def new_pairs(schema: str, keywords: Sequence[str], count: int) -> str:
+    return f"""\
+Here is a SQLite database, with some rows of each table.
+
+{schema}
+
+Write {count} different questions that a person might ask about this data, each with the SQLite \
+query that answers it. Every query must use these keywords, and as few others as it can: \
+{", ".join(keywords)}. Use only the tables and columns above, and state in the question every \
+value that its query uses.
+
+Write each pair on two lines, and nothing else:
+Question: ...
+SQL: ..."""
+
+
+def correction(schema: str, question: str, sql: str) -> str:
+    return f"""\
+Here is a SQLite database, with some rows of each table.
+
+{schema}
+
+Question: {question}
+SQL: {sql}
+
+Does the query run on this database, and answer exactly that question? If it does, reply with the \
+one word "Correct". If not, reply with the corrected query, and nothing else."""

@@ -1,0 +1,62 @@
+"""`warmup=templates`: fills the grammar's patterns from schemas and their cells, with no LLM."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from string import Formatter
+from typing import Any
+
+from cspbench import Database, Task
+from cspbench_methods.databases import Databases, distinct_schemas
+from cspbench_methods.warmup import wording
+from cspbench_methods.warmup.pairs import Pair
+from cspbench_methods.warmup.patterns import JOINED, SINGLE_TABLE, Pattern
+from cspbench_methods.warmup.slots import ALIAS, NoFit, Slots
+from cspbench_methods.warmup.small_schemas import small_database
+
+ROWS_PER_SMALL_SCHEMA = 6
+TRIES_PER_ROW = 20
+
+
+def pairs(
+    task: Task, databases: Databases, rng: random.Random, counts: Counter[str], wanted: int
+) -> Iterator[Pair]:
+    own = distinct_schemas(task.train)
+    ours = [small_database(n, rng) for n in range(1 + wanted // ROWS_PER_SMALL_SCHEMA)]
+    # Single tables can teach no join, and a task's own examples already teach much of the rest.
+    own_share = 0.5 if any(database.foreign_keys for database in own) else 0.15
+    patterns = [*SINGLE_TABLE, *JOINED]
+    for _ in range(TRIES_PER_ROW * wanted):
+        database = rng.choice(own if own and rng.random() < own_share else ours)
+        fitting = patterns if database.foreign_keys else SINGLE_TABLE
+        (pattern,) = rng.choices(fitting, [pattern.weight for pattern in fitting])
+        try:
+            pair = fill(pattern, database, databases, rng)
+        except NoFit:
+            continue
+        counts["warmup_written"] += 1
+        if databases.executes(database, pair.sql):
+            counts["warmup_executable"] += 1
+            yield pair
+
+
+def fill(pattern: Pattern, database: Database, databases: Databases, rng: random.Random) -> Pair:
+    slots = Slots(database, databases, rng)
+    sql = _render(pattern.sql, slots, as_sql=True)
+    question = _render(wording.choose(rng.choice(pattern.questions), rng), slots, as_sql=False)
+    return Pair(database, wording.sentence(question), sql)
+
+
+def _render(text: str, slots: Slots, *, as_sql: bool) -> str:
+    rendered = ""
+    for plain, field, aliased, _ in Formatter().parse(text):
+        rendered += plain
+        if field:
+            path = field.split(".")
+            slot: Any = slots
+            for name in path:
+                slot = getattr(slot, name)
+            owner = {"key": "parent", "reference": "child"}.get(path[0], path[0])
+            alias = f"{slots.aliases[owner]}." if aliased else ""
+            rendered += slot.sql.replace(ALIAS, alias) if as_sql else slot.words
+    return rendered

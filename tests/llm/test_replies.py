@@ -1,0 +1,79 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cspbench import Reply
+from cspbench_methods import replies
+
+A, B = "SELECT name FROM pet WHERE kind = 'a;b'", "SELECT count(*) FROM pet"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{A}\n{B}",
+        f"{A}; {B};",
+        f"Sure! Here are two queries:\n\n1. {A};\n2. {B}\n\nI hope that they help.",
+        f"```sql\n{A}\n```\nAnd with a SELECT of a count:\n```\n{B};\n```",
+        f"- `{A}` finds them, and `{B}` counts them.",
+        f"SELECT name\nFROM pet -- the owner's\nWHERE\n  kind = 'a;b'\r\n{B}\r\nThis counts.",
+        f"<think>SELECT nothing FROM here</think>{A}\n{B}",
+        f"You can select rows from it.\nSQL: {A}\nSQL: {B}",
+        f"**{A}**\n**{B}**",
+    ],
+)
+def test_queries_are_found_in_any_wrapping(text):
+    assert replies.queries(Reply(text)) == [A, B]
+
+
+@pytest.mark.parametrize(
+    ("text", "sql"),
+    [
+        ("select a\nfrom t\nwhere b > 1", "select a from t where b > 1"),
+        ("SELECT a FROM t\nUNION\nSELECT a FROM u", "SELECT a FROM t UNION SELECT a FROM u"),
+        ("SELECT a FROM (\nSELECT a FROM u\n)", "SELECT a FROM ( SELECT a FROM u )"),
+        ("WITH k AS (SELECT 1)\nSELECT * FROM k", "WITH k AS (SELECT 1) SELECT * FROM k"),
+        ("SELECT *\nFROM `my table`", "SELECT * FROM `my table`"),
+    ],
+)
+def test_a_query_may_span_lines(text, sql):
+    assert replies.queries(Reply(text)) == [sql]
+
+
+def test_a_query_that_was_cut_off_is_dropped_though_it_would_run():
+    assert replies.queries(Reply(f"{A}\n{B}", cut_off=True)) == [A]
+    assert replies.queries(Reply(f"{A}\n{B}\nWHE", cut_off=True)) == [A]
+    assert replies.queries(Reply(f"{A}\n{B};\nThese two", cut_off=True)) == [A, B]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "Question: {}\nSQL: {}",
+        "3. **Question:** {}\n   **SQL:** `{}`",
+        "### Pair 3\nQ3: {}\nA3:\n```sql\n{};\n```\nThis one is easy.",
+        "3) {}\n{}",
+        "Question: {} SQL: {}",
+        "-- {}\n{};",
+    ],
+)
+def test_pairs_are_found_in_any_wrapping(pair):
+    wanted = [("Select the names from pets.", A), ("3 pets or more?", B)]
+    text = "Here you are:\n\n" + "\n\n".join(pair.format(*x) for x in wanted)
+    assert replies.pairs(Reply(text)) == wanted
+
+
+def test_a_query_with_no_question_makes_no_pair():
+    assert replies.pairs(Reply(f"Here they are:\n```sql\n{A}\n{B}\n```")) == []
+
+
+PIECES = [*"()`'\";\n *:", "SELECT", "select", " FROM ", "WITH a AS (", "```", "--", "/*", "Q:"]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3)), st.booleans())
+def test_any_text_gives_only_queries(pieces, cut_off):
+    reply = Reply("".join(pieces), cut_off)
+    found = replies.queries(reply)
+    assert all(sql.lower().startswith(("select", "with")) for sql in found)
+    assert all(question and sql in found for question, sql in replies.pairs(reply))
