@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cspbench.folders import new_folder
 from cspbench.reopening import Reopened
-from cspbench.result import Record
+from cspbench.result import Stored
 from cspbench.settings import CommonOptions
 
 
@@ -24,7 +24,7 @@ class Part:
     """The experts that it builds on."""
 
 
-class Export(Record):
+class Export(Stored):
     """The content of `export.json`."""
 
     method: str

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cspbench.errors import UserError
 from cspbench.files import digest, file_digest, home, write_text
 from cspbench.plugins import installed
-from cspbench.result import Record, Result
+from cspbench.result import Result, Stored
 
 if TYPE_CHECKING:
     from cspbench.plan import Plan
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 LOCATIONS = "locations.json"
 
 
-class Locations(Record):
+class Locations(Stored):
     method_installed: bool
     method_file: Path | None = None
     """None also for a class that was handed over in Python."""

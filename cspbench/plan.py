@@ -3,25 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TypeVar, get_args
+from typing import get_args
 
 from cspbench import backend, data, scoring
 from cspbench.config import Config, Split
 from cspbench.database import Database
 from cspbench.errors import UserError, unknown
-from cspbench.files import digest, file_digest
 from cspbench.llm import Engine, find_engine
 from cspbench.method import Method
 from cspbench.model_source import ModelSource, find_model
 from cspbench.options import flatten, resolve
 from cspbench.plugins import find_method
-from cspbench.recipes import RECIPES, RowLimits
+from cspbench.recipes import RECIPES
 from cspbench.result import Data, Setup
+from cspbench.selection import database_digests, databases_of, fingerprint, row_limits, select_rows
 from cspbench.settings import CommonOptions
 from cspbench.source_code import code_digest
-from cspbench.stream import Example, InputStyle, Question, Splits, Stream, Task
-
-Q = TypeVar("Q", bound=Question)
+from cspbench.stream import InputStyle, Splits, Stream, Task
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,7 @@ class Plan:
 
     @cached_property
     def databases(self) -> dict[str, Database]:
-        return _databases(self.tasks)
-
-    @property
-    def looks_ahead(self) -> bool:
-        """Whether the method is asked about the next task, which gives it an FWT."""
-        return self.method.learns and not self.method.needs.task_id
+        return databases_of(self.tasks)
 
     def task(self, position: int) -> Task:
         """What the method may learn from."""
@@ -70,8 +63,10 @@ def make_plan(config: Config) -> Plan:
     data.ensure(stream.sources)
     all_tasks = stream.load()
     order = _order(config, stream, len(all_tasks))
-    limits = RowLimits(*[config.limit] * 3) if config.limit else RECIPES[recipe].rows
-    tasks = {number: _rows(all_tasks[number], limits, config.split, style) for number in order}
+    limits = row_limits(recipe, config.limit)
+    tasks = {
+        number: select_rows(all_tasks[number], limits, config.split, style) for number in order
+    }
     _check_rows(stream, list(tasks.values()), config.split)
 
     setup = Setup(
@@ -99,7 +94,7 @@ def make_plan(config: Config) -> Plan:
         input=style,
         test_sizes=[len(task.test) for task in tasks.values()],
         unlabelled=sum(len(task.unlabelled) for task in tasks.values() if method.needs.unlabelled),
-        data=_describe([tasks[number] for number in sorted(tasks)]),
+        data=Data(fingerprint=fingerprint(tasks), databases=database_digests(tasks.values())),
         versions={"backend": backend.VERSION, "scoring": scoring.VERSION},
     )
     train_limit = limits.train if limits else None
@@ -152,25 +147,6 @@ def _order_name(order: list[int], stream: Stream, count: int) -> str:
     return "cold" if order == list(stream.cold_start or ()) else "custom"
 
 
-def _rows(task: Splits, limits: RowLimits | None, split: Split, style: InputStyle) -> Splits:
-    def kept(rows: Sequence[Q], limit: int | None) -> tuple[Q, ...]:
-        # The same rows for every seed, and a larger limit keeps those of a smaller one.
-        ranked = sorted(range(len(rows)), key=lambda index: digest(rows[index].text, index))
-        chosen = (rows[index] for index in sorted(ranked[:limit]))
-        if style == "published":
-            return tuple(chosen)
-        return tuple(replace(row, input=row.database.input_for(row.text)) for row in chosen)
-
-    train, dev, test = limits or (None, None, None)
-    return Splits(
-        name=task.name,
-        train=kept(task.train, train),
-        dev=kept(task.dev, dev),
-        test=kept(task.test if split == "test" else task.dev, test),
-        unlabelled=kept(task.unlabelled, train),
-    )
-
-
 def _check_rows(stream: Stream, tasks: Sequence[Splits], split: Split) -> None:
     for task in tasks:
         for name, rows in (("train", task.train), (split, task.test)):
@@ -179,23 +155,3 @@ def _check_rows(stream: Stream, tasks: Sequence[Splits], split: Split) -> None:
     ids = [row.id for task in tasks for row in task.test]
     if len(set(ids)) != len(ids):
         raise UserError(f"The examples of {stream.name} do not all have different ids.")
-
-
-def _databases(tasks: Sequence[Splits]) -> dict[str, Database]:
-    return {row.database.id: row.database for task in tasks for row in task.rows()}
-
-
-def _describe(tasks: Sequence[Splits]) -> Data:
-    def content(row: Question) -> list[object]:
-        answer = (row.id, row.sql) if isinstance(row, Example) else None
-        return [row.database.id, row.text, row.input, answer]
-
-    splits = [split for x in tasks for split in (x.train, x.dev, x.test, x.unlabelled)]
-    return Data(
-        fingerprint=digest([[content(row) for row in split] for split in splits]),
-        databases={
-            name: file_digest(database.path)[:16]
-            for name, database in sorted(_databases(tasks).items())
-            if database.path
-        },
-    )

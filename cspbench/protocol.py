@@ -101,7 +101,7 @@ def _learn_stream(
 def _examine(plan: Plan, learner: Learner, position: int, scorer: Scorer) -> list[Scored]:
     """Ask about every task so far, and about the next if the method can have an FWT."""
     told = plan.method.needs.task_id
-    tasks = plan.tasks[: position + 1 + plan.looks_ahead]
+    tasks = plan.tasks[: position + 1 + plan.setup.looks_ahead]
     asked = [(number, row) for number, task in enumerate(tasks) for row in task.test]
     questions = [row.question(number if told else None) for number, row in asked]
     rows = _score(asked, learner.answer(position, questions), scorer)

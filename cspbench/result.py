@@ -15,18 +15,18 @@ Matrix = list[list[float | None]]
 """`matrix[i][j]` is the percentage on the j-th task after learning the i-th."""
 
 
-class Record(BaseModel):
+class Stored(BaseModel):
     model_config = ConfigDict(protected_namespaces=(), defer_build=True)
 
 
-class Data(Record):
+class Data(Stored):
     fingerprint: str
     """Of the rows used and their input text."""
     databases: dict[str, str]
     """A hash of each database that was present."""
 
 
-class Setup(Record):
+class Setup(Stored):
     """Everything that decides a run's numbers."""
 
     method: str
@@ -56,6 +56,11 @@ class Setup(Record):
     """How many unlabelled questions the method is handed."""
     data: Data
     versions: dict[str, int]
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether the method is asked about the next task, which gives it an FWT."""
+        return self.learns and not self.needs.get("task_id")
 
     def identity(self) -> str:
         return digest(self.model_dump(mode="json", include=set(Setup.model_fields)))
@@ -123,7 +128,7 @@ class Result(Setup):
     environment: dict[str, Any] = {}
 
 
-class Scored(Record):
+class Scored(Stored):
     """One prediction and its verdicts. A verdict is null where the row cannot be scored."""
 
     id: str

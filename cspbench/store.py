@@ -7,20 +7,25 @@ nothing that the last one counted on is removed until after.
 from __future__ import annotations
 
 import json
+import lzma
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from cspbench.errors import UserError
-from cspbench.files import write_text
+from cspbench.files import replacing, write_text
 from cspbench.result import FORMAT, Result, Scored, Setup
 
 RESULT = "result.json"
+PACKED = "predictions.json.xz"
+MOST_UNPACKED_BYTES = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,28 @@ class RunFolder:
         return self.path / "predictions" / f"after-{position}.jsonl"
 
 
+@dataclass(frozen=True)
+class Record(RunFolder):
+    """A run as the leaderboard keeps it: no state, and none of the data's questions or gold."""
+
+    def predictions(self, position: int) -> list[Scored]:
+        try:
+            return [Scored(question="", gold="", **row) for row in self._steps[position]]
+        except (OSError, ValueError, TypeError, LookupError, lzma.LZMAError) as error:
+            raise _damaged(self.path / PACKED, error) from None
+
+    def write_steps(self, steps: Sequence[Sequence[Scored]]) -> None:
+        left_out = {"question", "gold"}
+        rows = [[x.model_dump(exclude=left_out, exclude_defaults=True) for x in s] for s in steps]
+        with replacing(self.path / PACKED) as draft:
+            draft.write_bytes(lzma.compress(json.dumps(rows).encode()))
+
+    @cached_property
+    def _steps(self) -> Any:
+        packed = (self.path / PACKED).read_bytes()
+        return json.loads(lzma.LZMADecompressor().decompress(packed, MOST_UNPACKED_BYTES))
+
+
 def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
     """The run folders at or below these paths, each once."""
     found: dict[Path, RunFolder] = {}
@@ -99,7 +126,8 @@ def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
         if path.is_file() and path.name != RESULT:
             raise UserError(f"{path} is not a run folder.")
         for result in [path] if path.is_file() else sorted(path.rglob(RESULT)):
-            found.setdefault(result.resolve(), RunFolder(result.parent))
+            kind = Record if result.with_name(PACKED).exists() else RunFolder
+            found.setdefault(result.resolve(), kind(result.parent))
     return list(found.values())
 
 

@@ -1,7 +1,5 @@
 """The device, its precision, and CUDA graphs."""
 
-import ctypes
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -58,26 +56,20 @@ class Hardware:
 def find_hardware(name: str | None = None, *, mixed_precision: bool = True) -> Hardware:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if name == "cpu":
-        _keep_freed_memory()
         bf16 = mixed_precision and torch.cpu._is_avx512_bf16_supported()
         return Hardware(torch.device("cpu"), bf16=bf16)
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     card = "cuda:0" if name == "cuda" else name
-    if card not in cards:
-        raise UserError(f"There is no device {name!r} here. Use {' or '.join(['cpu', *cards])}.")
+    check_card(card)
     torch.cuda.set_device(card)
     # T5 overflows in fp16, so a card without bf16 runs in fp32.
     bf16 = mixed_precision and torch.cuda.is_bf16_supported(including_emulation=False)
     return Hardware(torch.device(card), bf16=bf16, graphs=True)
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and the next step faults it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # From malloc.h.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**30)
+def check_card(name: str) -> None:
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in cards:
+        raise UserError(f"There is no device {name!r} here. Use {' or '.join(['cpu', *cards])}.")
 
 
 @contextmanager

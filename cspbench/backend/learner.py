@@ -34,7 +34,7 @@ class Learner:
         hardware = find_hardware(plan.config.device, mixed_precision=plan.options.mixed_precision)
         hardware.reset_peak_memory()
         cache = home() / "cache" if plan.config.reuse else None
-        self._llm = plan.llm and LLM(plan.llm, cache and cache / "llm", observer)
+        self._llm = LLM(plan.llm, cache and cache / "llm", observer) if plan.llm else None
         self._runtime = Runtime(
             hardware,
             plan.options,
@@ -55,7 +55,7 @@ class Learner:
 
     @property
     def llm_usage(self) -> Usage | None:
-        return self._llm and self._llm.usage
+        return self._llm.usage if self._llm else None
 
     @property
     def notes(self) -> list[str]:

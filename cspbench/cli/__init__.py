@@ -1,10 +1,12 @@
 """The `cspbench` command: each subcommand parses, calls the library and prints."""
 
+import os
 import sys
+from pathlib import Path
 
 import typer
 
-from cspbench.cli import authoring, compare, data, listing, run, trained
+from cspbench.cli import authoring, compare, data, leaderboard, listing, run, sweep, trained
 from cspbench.cli.console import say
 from cspbench.cli.score import score
 from cspbench.errors import RunError, UserError
@@ -16,7 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(run.run)
+app.command()(sweep.sweep)
 app.command()(compare.compare)
+app.add_typer(leaderboard.app, name="leaderboard")
 app.command()(listing.methods)
 app.command()(listing.streams)
 app.add_typer(data.app, name="data")
@@ -28,7 +32,14 @@ app.command()(authoring.new_method)
 app.command()(authoring.check)
 
 
+def use_huge_pages() -> None:
+    """Each step's large tensors are new memory. torch reads this when it is first imported."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def main() -> None:
+    use_huge_pages()
     try:
         app()
     except UserError as error:

@@ -1,53 +1,87 @@
 """`cspbench compare`"""
 
-import json
-from dataclasses import asdict
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Option
 
 from cspbench.cli.console import out, say
 from cspbench.errors import UserError
+from cspbench.files import write_text
+
+Format = Literal["table", "json", "csv", "md", "latex", "html"]
+SUFFIXES: dict[str, Format] = {
+    ".json": "json",
+    ".csv": "csv",
+    ".md": "md",
+    ".tex": "latex",
+    ".html": "html",
+}
 
 
 def compare(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(help="Run folders, or folders that hold them.", show_default="runs"),
+        Argument(help="Run folders, or folders that hold them.", show_default="runs"),
     ] = None,
-    form: Annotated[Literal["table", "json"], typer.Option("--format")] = "table",
+    form: Annotated[
+        Format | None, Option("--format", show_default="by --output's suffix, or table")
+    ] = None,
+    output: Annotated[Path | None, Option(help="A file to write, in place of printing.")] = None,
+    columns: Annotated[str, Option(help="Add any of novel,time,parameters.")] = "",
+    against: Annotated[
+        str | None,
+        Option(metavar="METHOD", help="Also show each difference from this, with its interval."),
+    ] = None,
+    published: Annotated[
+        bool, Option("--published", help="Score as the APEX paper did, and quote its rows.")
+    ] = False,
+    with_leaderboard: Annotated[
+        bool | None,
+        Option(
+            "--leaderboard/--no-leaderboard",
+            help="Add all its records, or none.",
+            show_default="those that rank with the runs",
+        ),
+    ] = None,
+    figures: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the plots there, as PDF and PNG.")
+    ] = None,
 ) -> None:
-    """Print a table of finished runs. Only like is ranked with like."""
-    from cspbench import report
-    from cspbench.report import terminal
+    """Print a table of finished runs and the leaderboard. Only like is ranked with like."""
+    from cspbench import leaderboard, report
+    from cspbench.report import labels, screen, sheets
 
-    paths = paths or [Path("runs")]
-    comparison = report.compare(paths)
+    form = form or SUFFIXES.get(output.suffix.lower() if output else "", "table")
+    if output and (output.is_dir() or output.name == "result.json"):
+        raise UserError(f"--output takes a file for the table, and {output} cannot be that.")
+    board = [] if with_leaderboard is False else [leaderboard.installed_board()]
+    if not paths and board and not Path("runs").exists():
+        say("There is no runs folder here, so this is the leaderboard.")
+        paths, with_leaderboard = [], True
+    else:
+        paths = paths or [Path("runs")]
+    comparison = report.compare(
+        paths + board if with_leaderboard else paths,
+        beside=[] if with_leaderboard else board,
+        read_predictions=bool(against or figures) or form == "html",
+    )
     for reason in comparison.left_out:
-        say(f"Left out: {terminal.text(reason)}")
+        say(f"Left out: {labels.printable(reason)}")
     if not comparison.groups:
-        raise UserError(f"There is no finished run in {', '.join(map(str, paths))}.")
-    if form == "json":
-        rows = [
-            entry.result.model_dump(mode="json")
-            | {
-                "group": number,
-                "folder": str(entry.folder.path),
-                "metrics": {score: asdict(metrics) for score, metrics in entry.metrics.items()},
-            }
-            for number, group in enumerate(comparison.groups)
-            for entry in group.entries
-        ]
-        print(json.dumps(rows))
-        return
-    versions = {str(group.entries[0].result.versions) for group in comparison.groups}
-    for group in comparison.groups:
-        out.print(terminal.conditions(group.entries[0].result), style="bold")
-        if len(versions) > 1:
-            out.print(terminal.text(f"Versions: {group.entries[0].result.versions}"))
-        out.print(terminal.group_table(group))
-        if group.shared_databases_only:
-            out.print("EX is over the databases that all of these runs had.")
-        out.print()
-    out.print("Scores are EM/EX, in percent.")
+        raise UserError(f"There is no finished run in {', '.join(map(str, paths or board))}.")
+
+    view = report.View(comparison, columns.replace(",", " ").split(), against, published)
+    if output:
+        write_text(output, report.render(view, form))
+        say(f"Wrote {output}")
+    elif form == "table":
+        for sheet in list(sheets.sheets(view)):
+            screen.show(sheet, out)
+    else:
+        sys.stdout.write(report.render(view, form))
+    if figures:
+        from cspbench.report.figures import write_figures
+
+        say(f"Wrote {len(write_figures(view, figures))} files in {figures}")

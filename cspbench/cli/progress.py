@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from cspbench.cli.console import err, say
 from cspbench.observer import Activity, Observer
 from cspbench.plan import Plan
-from cspbench.report import terminal
+from cspbench.report import labels, terminal
 from cspbench.result import Result
 
 SECONDS_BEFORE_FORECAST = 20
@@ -44,7 +44,7 @@ class Display(Observer):
     def run_started(self, plan: Plan, result: Result, folder: Path) -> None:
         self._plan = plan
         device = result.environment["device"]
-        say(f"{terminal.text(terminal.label(result))}: {terminal.conditions(result)}, on {device}")
+        say(labels.printable(f"{labels.label(result)}: {labels.conditions(result)}, on {device}"))
         if result.finished_tasks:
             say(f"Resuming after {result.finished_tasks} of {len(plan.tasks)} tasks.")
         if device == "cpu" and result.recipe != "quick":

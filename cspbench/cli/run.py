@@ -6,12 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cspbench.cli import console
+from cspbench.cli import console, flags
 from cspbench.cli.listing import report_failures
-from cspbench.config import Config, Split
+from cspbench.config import Config
 from cspbench.errors import RunError, UserError
 from cspbench.options import parse_assignment
-from cspbench.stream import InputStyle
 
 
 def run(
@@ -21,32 +20,17 @@ def run(
         bool, Option("--cold-start", help="Use the stream's order that begins with a small task.")
     ] = False,
     order: Annotated[str | None, Option(help="Task numbers, such as 3,2,4.")] = None,
-    recipe: Annotated[
-        str | None, Option(help="quick, standard or paper.", show_default="the stream's")
-    ] = None,
-    model: Annotated[
-        str | None, Option(help="A T5's name or folder.", show_default="the recipe's")
-    ] = None,
+    recipe: flags.Recipe = None,
+    model: flags.Model = None,
     seed: int = 0,
-    assignments: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="An option from `cspbench methods METHOD`."),
-    ] = None,
-    limit: Annotated[int | None, Option(help="The most rows of each split of each task.")] = None,
-    epochs: Annotated[int | None, Option(help="The most epochs of any training stage.")] = None,
-    split: Annotated[Split, Option(help="The rows that fill the matrix. Tune on dev.")] = "test",
-    style: Annotated[
-        InputStyle | None,
-        Option("--input", help="The schema text that is read.", show_default="the stream's"),
-    ] = None,
-    llm: Annotated[
-        str | None,
-        Option(metavar="URL|NAME", help="An OpenAI-compatible server, or a model to load."),
-    ] = None,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")
-    ] = None,
-    out: Annotated[Path, Option(help="Where run folders go.")] = Path("runs"),
+    assignments: flags.Assignments = None,
+    limit: flags.Limit = None,
+    epochs: flags.Epochs = None,
+    split: flags.ScoredSplit = "test",
+    style: flags.Input = None,
+    llm: flags.Llm = None,
+    device: flags.Device = None,
+    out: flags.Out = Path("runs"),
 ) -> None:
     """Run a method on a stream. Repeating a command finishes what is missing."""
     from cspbench import protocol

@@ -25,12 +25,12 @@ def show(
     task: Annotated[str | None, Option(help="Only this task's, by number or name.")] = None,
 ) -> None:
     """Print a run's matrix and slices, and wrong predictions beside their gold."""
-    from cspbench.report import terminal
+    from cspbench.report import labels, terminal
     from cspbench.report.review import review, task_label
 
     found = review(run, score=score, task=task)
     result = found.result
-    _line(f"{terminal.label(result)}: {terminal.conditions(result)}, seed {result.seed}", "bold")
+    _line(f"{labels.label(result)}: {labels.conditions(result)}, seed {result.seed}", "bold")
     if result.status != "complete":
         state = f"Failed with {result.error}" if result.error else "Unfinished"
         _line(f"{state}, after {result.finished_tasks} of {len(result.order)} tasks.")

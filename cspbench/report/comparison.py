@@ -1,30 +1,35 @@
 """Sorts finished runs into groups whose numbers mean the same thing."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from cspbench.errors import UserError
-from cspbench.result import Metrics, Result
+from cspbench.report import labels
+from cspbench.report.pooling import Entry, Row, variant_key
+from cspbench.result import Result, Setup
+from cspbench.scoring import SCORES
 from cspbench.store import RunFolder, find_runs
-from cspbench.summary import with_step
 
-
-@dataclass(frozen=True)
-class Entry:
-    folder: RunFolder
-    result: Result
-    metrics: dict[str, Metrics]
-    """The result's own, unless the runs of its group had different databases."""
+Found = tuple[RunFolder, Result]
 
 
 @dataclass(frozen=True)
 class Group:
-    entries: list[Entry]
-    """Best first, by exact-match ACC_a."""
+    rows: list[Row]
+    """Best first by exact-match ACC_a, and then the bounds."""
     shared_databases_only: bool
     """Whether EX was taken again, over the rows that every run could execute."""
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for row in self.rows for entry in row.entries]
+
+    @property
+    def setup(self) -> Result:
+        return self.rows[0].setup
 
 
 @dataclass(frozen=True)
@@ -34,61 +39,103 @@ class Comparison:
     """Why each other run is not in a group."""
 
 
-def compare(paths: Iterable[Path | str] = ("runs",)) -> Comparison:
-    alike: dict[object, list[tuple[RunFolder, Result]]] = defaultdict(list)
-    left_out = []
-    for folder in find_runs(map(Path, paths)):
-        try:
-            result = _finished(folder)
-            alike[_conditions(result)].append((folder, result))
-        except UserError as error:
-            left_out.append(str(error))
-    groups = [_group(runs, left_out) for runs in alike.values()]
-    return Comparison([group for group in groups if group.entries], left_out)
+def compare(
+    paths: Iterable[Path | str] = ("runs",),
+    *,
+    beside: Iterable[Path] = (),
+    read_predictions: bool = False,
+) -> Comparison:
+    """Of the runs `beside`, only those join that can stand in one table with a run of `paths`.
+    With `read_predictions`, a run whose predictions are damaged is left out too."""
+    left_out: list[str] = []
+    runs = _finished(map(Path, paths), left_out)
+    wanted = {conditions(result) for _, result in runs}
+    made = {_run_key(result) for _, result in runs}
+    for folder, result in _finished(beside, left_out):
+        if conditions(result) in wanted and _run_key(result) not in made:
+            runs.append((folder, result))
+
+    alike: dict[object, list[Found]] = defaultdict(list)
+    for folder, result in _distinct(runs, left_out):
+        alike[conditions(result), tuple(result.order)].append((folder, result))
+    groups = (_group(found, left_out, read_predictions) for found in alike.values())
+    return Comparison([group for group in groups if group.rows], left_out)
 
 
-def _finished(folder: RunFolder) -> Result:
-    result = folder.result()
-    if result.status != "complete":
-        state = "failed" if result.status == "failed" else "is unfinished"
-        done = f"{result.finished_tasks} of {len(result.order)} tasks"
-        raise UserError(f"{folder.path} {state}, with {done} done.")
-    if not {"em", "ex"} <= result.metrics.keys():
-        raise UserError(f"{folder.path} is damaged (it has no metrics).")
-    return result
-
-
-def _conditions(result: Result) -> object:
+def conditions(setup: Setup) -> object:
+    """All that two runs must share to be ranked together, apart from their order."""
     # A rounded copy of a checkpoint still ranks with the checkpoint.
-    files = None if result.environment.get("model_rounded_to") else result.model_files
+    rounded = isinstance(setup, Result) and setup.environment.get("model_rounded_to")
     return (
-        (result.stream, result.data.fingerprint, tuple(result.order), result.split, result.input),
-        (result.model, files, result.recipe, result.limit, result.epochs),
-        tuple(sorted(result.versions.items())),
+        (setup.stream, setup.data.fingerprint, setup.split, setup.input),
+        (setup.model, None if rounded else setup.model_files),
+        (setup.recipe, setup.limit, setup.epochs, tuple(sorted(setup.versions.items()))),
     )
 
 
-def _group(runs: list[tuple[RunFolder, Result]], left_out: list[str]) -> Group:
-    databases = [set(result.data.databases.items()) for _, result in runs]
-    shared = set.intersection(*databases)
-    entries = []
-    for (folder, result), own in zip(runs, databases, strict=True):
+def _run_key(setup: Setup) -> object:
+    return conditions(setup), tuple(setup.order), variant_key(setup), setup.seed
+
+
+def _finished(paths: Iterable[Path], left_out: list[str]) -> list[Found]:
+    runs = []
+    for folder in find_runs(paths):
         try:
-            metrics = result.metrics if own == shared else _over(folder, result, dict(shared))
-            entries.append(Entry(folder, result, metrics))
+            runs.append((folder, finished_result(folder)))
         except UserError as error:
             left_out.append(str(error))
-    entries.sort(key=lambda entry: -(entry.metrics["em"].acc_a or 0))
-    return Group(entries, any(own != shared for own in databases))
+    return runs
 
 
-def _over(folder: RunFolder, result: Result, databases: Iterable[str]) -> dict[str, Metrics]:
-    """The metrics that a run would have had with only these databases to execute on."""
-    again = result.model_copy(update={"finished_tasks": 0})
-    for position in range(result.finished_tasks):
-        rows = folder.predictions(position)
-        for row in rows:
-            if row.db_id not in databases:
-                row.ex = row.ex_paper = None
-        again = with_step(again, rows)
-    return again.metrics
+def finished_result(folder: RunFolder) -> Result:
+    result = folder.result()
+    count, done = len(result.order), result.finished_tasks
+    if result.status != "complete":
+        state = "failed" if result.status == "failed" else "is unfinished"
+        raise UserError(f"{folder.path} {state}, with {done} of {count} tasks done.")
+    for score in SCORES:
+        matrix, metrics = result.matrix.get(score, []), result.metrics.get(score)
+        numbers = [x for row in (*matrix, astuple(metrics) if metrics else ()) for x in row]
+        square = done == count > 0 and list(map(len, matrix)) == [count] * count
+        if not (metrics and square and all(math.isfinite(x or 0) for x in numbers)):
+            raise UserError(f"{folder.path} is damaged (its {score} scores are not whole).")
+    return result
+
+
+def _distinct(runs: list[Found], left_out: list[str]) -> Iterable[Found]:
+    """A copy of a run is no second seed. The one with the most databases stays."""
+    kept: dict[object, Found] = {}
+    for folder, result in sorted(runs, key=lambda run: -len(run[1].data.databases)):
+        first, _ = kept.setdefault(_run_key(result), (folder, result))
+        if first is not folder:
+            left_out.append(f"{folder.path} is the same run as {first.path}.")
+    return sorted(kept.values(), key=lambda run: (run[1].stream, run[1].order))
+
+
+def _group(runs: list[Found], left_out: list[str], read_predictions: bool) -> Group:
+    databases = [set(result.data.databases.items()) for _, result in runs]
+    shared = frozenset(name for name, _ in set.intersection(*databases))
+    pools: dict[str, list[Entry]] = defaultdict(list)
+    for folder, result in sorted(runs, key=lambda run: run[1].seed):
+        entry = Entry(folder, result, shared)
+        try:
+            if read_predictions:
+                _check_rows(entry)
+            pools[variant_key(entry.result)].append(entry)
+        except UserError as error:
+            left_out.append(str(error))
+
+    names = [labels.label(entries[0].result) for entries in pools.values()]
+    rows = []
+    for (key, entries), name in zip(pools.items(), names, strict=True):
+        # Two versions of a method's code have the same name.
+        suffix = f" #{key[:6]}" if names.count(name) > 1 else ""
+        rows.append(Row((labels.variant(entries[0].result) + suffix).strip(), entries))
+    rows.sort(key=lambda row: (row.setup.bound, -(row.metric("em", "acc_a").mean or 0), row.label))
+    return Group(rows, any(len(own) != len(shared) for own in databases))
+
+
+def _check_rows(entry: Entry) -> None:
+    for step, rows in enumerate(entry.steps):
+        if sum(row.task <= step for row in rows) != sum(entry.stored.test_sizes[: step + 1]):
+            raise UserError(f"{entry.folder.path} is damaged (it lacks some predictions).")

@@ -1,27 +1,21 @@
-"""Tables for a terminal of 80 columns."""
+"""One run, for a terminal of 80 columns."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cspbench.report.comparison import Group
-from cspbench.result import Metrics, Result
+from cspbench.report.labels import METRICS, number, printable
+from cspbench.result import Result
 
-METRICS = {"acc_a": "ACC_a", "acc_w": "ACC_w", "bwt": "BWT", "fwt": "FWT"}
 SLICES = {"novel_sql": "novel SQL", "gold_returns_rows": "gold returns rows"}
 MOST_TASKS_AS_PAIRS = 7
 
 
-def number(value: float | None, digits: int = 1) -> str:
-    return "-" if value is None else f"{value:z.{digits}f}"
-
-
 def text(value: object) -> Text:
     """Text that a terminal shows and does not act on."""
-    return Text("".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value)))
+    return Text(printable(value))
 
 
 def new_table(labels: Sequence[str], numbers: Sequence[str]) -> Table:
@@ -33,21 +27,9 @@ def new_table(labels: Sequence[str], numbers: Sequence[str]) -> Table:
     return table
 
 
-def conditions(result: Result) -> Text:
-    order = f"{result.order_name} start"
-    if result.order_name == "custom":
-        order = f"order {','.join(map(str, result.order))}"
-    parts = [result.stream, order, result.model, f"{result.recipe} recipe", f"{result.input} input"]
-    parts += [
-        f"{name} {n}" for name, n in (("limit", result.limit), ("epochs", result.epochs)) if n
-    ]
-    parts += ["dev rows"] if result.split == "dev" else []
-    return text(", ".join(parts))
-
-
 def matrix_tables(result: Result) -> list[Table]:
     """The rows filled so far: EM/EX in one table where that fits, else a table for each."""
-    ahead = int(result.learns and not result.needs.get("task_id"))
+    ahead = int(result.looks_ahead)
     shown = min(result.finished_tasks + ahead, len(result.order))
     together = len(result.order) <= MOST_TASKS_AS_PAIRS
     tables = []
@@ -100,34 +82,3 @@ def summary(result: Result) -> list[Table | Text]:
     if result.truncated_inputs:
         remarks.append(f"Inputs cut to max_input_tokens: {result.truncated_inputs}.")
     return [*(x for table in tables for x in (table, Text())), *map(text, remarks)]
-
-
-def group_table(group: Group) -> Table:
-    table = new_table(["Method", "Uses"], ["Seed", *METRICS.values()])
-    labels = [(label(entry.result), entry.result.seed) for entry in group.entries]
-    repeats = Counter(labels)
-    rows = zip(group.entries, labels, strict=True)
-    last_is_bound = False
-    for entry, (name, seed) in sorted(rows, key=lambda row: row[0].result.bound):
-        if entry.result.bound and not last_is_bound:
-            table.add_section()
-        last_is_bound = entry.result.bound
-        # Two versions of a method's code have the same name.
-        suffix = f" #{entry.folder.path.name[-10:]}" if repeats[name, seed] > 1 else ""
-        uses = " ".join(need for need, used in entry.result.needs.items() if used)
-        pairs = [_pair(entry.metrics, metric) for metric in METRICS]
-        table.add_row(text(name + suffix), text(uses or "-"), str(seed), *pairs)
-    return table
-
-
-def label(result: Result) -> str:
-    shown = {key: result.options.get(key) for key in result.always_shown} | result.overrides
-    words = [result.method, *(f"{key}={value}" for key, value in shown.items())]
-    words += [f"llm={result.llm}"] if result.llm else []
-    if result.needs.get("unlabelled") and not result.unlabelled:
-        words.append("(no unlabelled)")
-    return " ".join(words)
-
-
-def _pair(metrics: dict[str, Metrics], name: str) -> str:
-    return "/".join(number(getattr(metrics[score], name)) for score in ("em", "ex"))

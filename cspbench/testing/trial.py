@@ -82,7 +82,7 @@ class Trial:
     def questions(self, position: int) -> list[Question]:
         """Those that a run would ask, and one of them twice, as real test sets do."""
         told = self.plan.method.needs.task_id
-        tasks = self.plan.tasks[: position + 1 + self.plan.looks_ahead]
+        tasks = self.plan.tasks[: position + 1 + self.plan.setup.looks_ahead]
         asked = [row.question(n if told else None) for n, x in enumerate(tasks) for row in x.test]
         return [*asked, asked[0]]
 

@@ -11,6 +11,7 @@ import pytest
 from cspbench.cli import progress
 from cspbench.plan import make_plan
 from cspbench.protocol import run
+from cspbench.store import find_run
 from cspbench.testing import TOY, toy_model
 
 CONSTANT = """
@@ -69,7 +70,7 @@ def test_a_run_prints_results_on_stdout_and_progress_on_stderr(constant):
         ("run apex --stream demo --device tpu", "no device 'tpu'"),
         ("run apex --stream demo --model ./no/such/folder", "Cannot load the model"),
         ("run nothing.py --stream demo", "no file nothing.py"),
-        ("compare", "runs does not exist"),
+        ("compare nowhere", "nowhere does not exist"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing(command, arguments, message):
@@ -115,7 +116,8 @@ def test_a_rounded_model_is_recorded_under_its_origin(constant, command):
     Path("unpacked/origin.json").write_text('{"name": "lab/t5", "rounded_to": "bfloat16"}')
     constant("--order=0", "--model=unpacked")
     (result,) = compared(command)
-    assert (result["model"], result["environment"]["model_rounded_to"]) == ("lab/t5", "bfloat16")
+    assert result["model"] == "lab/t5"
+    assert find_run("runs").result().environment["model_rounded_to"] == "bfloat16"
 
 
 def test_compare_ranks_like_with_like_and_names_the_rest(constant, command):
@@ -129,7 +131,7 @@ def test_compare_ranks_like_with_like_and_names_the_rest(constant, command):
     assert shown.out.index("44.4/44.4") < shown.out.index(r"answer=x[bold]\x1b")
     assert max(map(len, shown.out.splitlines())) <= 80
     groups = [(row["group"], row["order"]) for row in compared(command)]
-    assert sorted(groups) == [(0, [1, 0]), (1, [0, 1, 2]), (1, [0, 1, 2])]
+    assert groups == [(0, [0, 1, 2]), (0, [0, 1, 2]), (1, [1, 0])]
 
 
 def test_ex_is_compared_over_the_databases_that_both_runs_had(toy, command):
@@ -146,13 +148,14 @@ def test_ex_is_compared_over_the_databases_that_both_runs_had(toy, command):
 
     Path("constant.py").write_text(CONSTANT)
     whole = run(toy("constant.py")).result
-    part = run(toy("constant.py", stream=replace(TOY, load=without_ships))).result
+    part = run(toy("constant.py", stream=replace(TOY, load=without_ships), seed=1)).result
     assert part.scored_rows["ex"] == [9, 0, 9] and part.scored_rows["em"] == [9, 9, 9]
     assert whole.metrics["ex"].acc_a > part.metrics["ex"].acc_a == pytest.approx(100 / 6)
-    rows = compared(command)
-    assert [(row["group"], row["metrics"]["ex"]["acc_a"]) for row in rows] == [
-        (0, part.metrics["ex"].acc_a)
-    ] * 2
+    (row,) = compared(command)
+    assert (row["metrics"]["ex"]["acc_a"], row["std"]["ex"]["acc_a"]) == (
+        part.metrics["ex"].acc_a,
+        0,
+    )
 
 
 def test_a_full_size_run_on_a_cpu_forecasts_its_time(command, toy_flags, monkeypatch):

@@ -102,8 +102,8 @@ class TableSlots(Chooser):
             chosen.append(self._fresh(self._all if self.rng.random() < 0.3 else self._plain))
         chosen = list({column.name: column for column in chosen}.values())
         self.rng.shuffle(chosen)
-        form = self.rng.choice([wording.plural, str])
-        names = [form(column.words) for column in chosen]
+        as_plurals = self.rng.choice([True, False])
+        names = [wording.plural(x.words) if as_plurals else x.words for x in chosen]
         return Phrase(" , ".join(column.sql for column in chosen), wording.listed(names))
 
     @cached_property

@@ -1,0 +1,73 @@
+"""`--against`: each row of a group less one chosen row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from cspbench.errors import UserError, unknown
+from cspbench.report.comparison import Comparison, Group
+from cspbench.report.labels import METRICS
+from cspbench.report.pooling import Row
+
+if TYPE_CHECKING:
+    from cspbench.report.bootstrap import Difference
+
+COVERS = (
+    "In brackets is a 95% paired bootstrap interval over the same test rows, resampled by database "
+    "(by row, in a task with one database). It covers which test databases happened to be used, "
+    "and not the variation between seeds, which are averaged first."
+)
+
+
+@dataclass(frozen=True)
+class Differences:
+    baseline: Row
+    rows: list[tuple[Row, dict[str, dict[str, Difference | None]]]]
+    """Every other row, with its differences by score and metric."""
+
+
+def against(comparison: Comparison, name: str, scores: tuple[str, ...]) -> list[Differences | None]:
+    """One for each group, or None for a group that lacks the method."""
+    baselines = [_find(group, name) for group in comparison.groups]
+    if not any(baselines):
+        known = {row.label for group in comparison.groups for row in group.rows}
+        raise unknown("method to compare against", name, known)
+    return [
+        _differences(group, baseline, scores) if baseline else None
+        for group, baseline in zip(comparison.groups, baselines, strict=True)
+    ]
+
+
+def _find(group: Group, name: str) -> Row | None:
+    """By its method and any words of its variant. The plainest variant that has them is meant."""
+    method, *words = name.replace(":", " ").split() or [""]
+    rows = [x for x in group.rows if x.setup.method == method and {*words} <= {*x.variant.split()}]
+    fewest = min((len(row.setup.overrides) for row in rows), default=0)
+    rows = [row for row in rows if len(row.setup.overrides) == fewest]
+    if len(rows) > 1:
+        raise UserError(f"--against could mean {' or '.join(repr(x.label) for x in rows)}.")
+    return rows[0] if rows else None
+
+
+def _differences(group: Group, baseline: Row, scores: tuple[str, ...]) -> Differences:
+    from cspbench.report.bootstrap import difference  # numpy, which a plain table does without.
+
+    def between(row: Row, score: str, metric: str) -> Difference | None:
+        if any(x.metric(score, metric).mean is None for x in (row, baseline)):
+            return None
+        ours, theirs = ([entry.steps for entry in x.entries] for x in (row, baseline))
+        return difference(ours, theirs, score, metric)
+
+    rows = [
+        (
+            row,
+            {
+                score: {metric: between(row, score, metric) for metric in METRICS}
+                for score in scores
+            },
+        )
+        for row in group.rows
+        if row is not baseline
+    ]
+    return Differences(baseline, rows)

@@ -1,0 +1,33 @@
+"""A view as one text, in any format."""
+
+import io
+from typing import Literal
+
+from rich.console import Console
+
+from cspbench.report import documents, screen, tidy
+from cspbench.report.sheets import sheets
+from cspbench.report.view import View
+
+Format = Literal["table", "json", "csv", "md", "latex", "html"]
+
+
+def render(view: View, form: Format) -> str:
+    match form:
+        case "table":
+            console = Console(file=(text := io.StringIO()), width=80, color_system=None)
+            for sheet in sheets(view):
+                screen.show(sheet, console)
+            return text.getvalue()
+        case "json":
+            return tidy.as_json(view)
+        case "csv":
+            return tidy.as_csv(view)
+        case "md":
+            return "\n".join(map(documents.markdown, sheets(view)))
+        case "latex":
+            return "\n".join(map(documents.latex, sheets(view)))
+        case "html":
+            from cspbench.report.page import html  # matplotlib takes a second to import.
+
+            return html(view)

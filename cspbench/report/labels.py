@@ -1,0 +1,46 @@
+"""What runs, their conditions and their numbers are called, as plain text."""
+
+from cspbench.result import Setup
+
+METRICS = {"acc_a": "ACC_a", "acc_w": "ACC_w", "bwt": "BWT", "fwt": "FWT"}
+
+
+def printable(value: object) -> str:
+    """On one line, with nothing that a terminal or a parser would act on."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(value))
+
+
+def number(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:z.{digits}f}"
+
+
+def variant(setup: Setup) -> str:
+    shown = {key: setup.options.get(key) for key in setup.always_shown} | setup.overrides
+    words = [f"{key}={value}" for key, value in shown.items()]
+    if setup.llm:
+        words.append(f"llm={setup.llm}")
+    if setup.needs.get("unlabelled") and not setup.unlabelled:
+        words.append("(no unlabelled)")
+    return " ".join(words)
+
+
+def label(setup: Setup) -> str:
+    return f"{setup.method} {variant(setup)}".strip()
+
+
+def uses(needs: dict[str, bool]) -> str:
+    return " ".join(need for need, used in needs.items() if used)
+
+
+def order(setup: Setup) -> str:
+    if setup.order_name == "custom":
+        return f"order {','.join(map(str, setup.order))}"
+    return f"{setup.order_name} start"
+
+
+def conditions(setup: Setup, *, with_order: bool = True) -> str:
+    parts = [setup.stream, *[order(setup)] * with_order, setup.model]
+    parts += [f"{setup.recipe} recipe", f"{setup.input} input"]
+    parts += [f"{name} {n}" for name, n in (("limit", setup.limit), ("epochs", setup.epochs)) if n]
+    parts += ["dev rows"] if setup.split == "dev" else []
+    return ", ".join(parts)

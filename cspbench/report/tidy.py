@@ -1,0 +1,103 @@
+"""A view as data: one object for each row, as JSON or CSV. Every score and column is in it."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+from cspbench.plugins import installed
+from cspbench.report import labels
+from cspbench.report.pooling import Row
+from cspbench.report.published import quoted_beside
+from cspbench.report.view import View
+from cspbench.result import Metrics
+from cspbench.scoring import SCORES
+
+_FROM_SETUP = (
+    *("needs", "bound", "stream", "order", "order_name", "model", "llm", "recipe"),
+    *("limit", "epochs", "split", "input", "overrides"),
+)
+
+
+def objects(view: View) -> Iterator[dict[str, Any]]:
+    for number, group in enumerate(view.comparison.groups):
+        differences = view.differences[number]
+        for row in group.rows:
+            found = {"group": number, "quoted": False} | _pooled(row)
+            for other, scores in differences.rows if differences else ():
+                if differences and other is row:
+                    found["against"] = differences.baseline.label
+                    found["difference"] = {
+                        score: {name: x and x._asdict() for name, x in metrics.items()}
+                        for score, metrics in scores.items()
+                    }
+            yield found
+        setup = group.setup
+        for x in quoted_beside(setup.stream, setup.model) if view.published else ():
+            if x.order_name == setup.order_name:
+                method = installed().methods.get(x.method)
+                yield {
+                    "group": number,
+                    "quoted": True,
+                    "method": x.method,
+                    "variant": x.variant,
+                    "bound": bool(method and (method.is_bound or method.needs.task_id)),
+                    "stream": x.stream,
+                    "order_name": x.order_name,
+                    "model": x.backbone,
+                    "recipe": "published",
+                    "metrics": x.metrics,
+                    "note": x.acc_w_note,
+                }
+
+
+def _pooled(row: Row) -> dict[str, Any]:
+    pools = {
+        score: {x.name: row.metric(score, x.name) for x in fields(Metrics)}
+        | {"novel_sql": row.novel_sql(score)}
+        for score in SCORES
+    }
+    return {
+        "method": row.setup.method,
+        "variant": row.variant,
+        **{key: getattr(row.setup, key) for key in _FROM_SETUP},
+        "seeds": [entry.result.seed for entry in row.entries],
+        "metrics": {score: {k: x.mean for k, x in own.items()} for score, own in pools.items()},
+        "std": {score: {k: x.std for k, x in own.items()} for score, own in pools.items()},
+        "seconds": row.seconds.mean,
+        "stored_parameters": row.stored_parameters.mean,
+        "folders": [str(entry.folder.path) for entry in row.entries],
+    }
+
+
+def as_json(view: View) -> str:
+    return json.dumps(list(objects(view)), indent=2) + "\n"
+
+
+def as_csv(view: View) -> str:
+    rows = []
+    for found in objects(view):
+        found |= {"needs": labels.uses(found.get("needs", {})), "overrides": {}, "folders": {}}
+        metrics = found.pop("metrics")
+        rows.append(dict(_flat(found | metrics)))
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}_")
+        elif isinstance(value, list):
+            yield prefix + key, " ".join(map(str, value))
+        elif isinstance(value, str):
+            # A spreadsheet would run these as formulas.
+            is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+            yield prefix + key, "'" * is_formula + labels.printable(value)
+        elif value is not None or not prefix.startswith("difference"):
+            yield prefix + key, value

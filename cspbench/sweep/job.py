@@ -1,0 +1,73 @@
+"""One run of a sweep, and the loop that sees them all through."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from cspbench.config import Config
+from cspbench.errors import UserError
+from cspbench.result import Result, Setup
+from cspbench.store import RunFolder
+
+State = Literal["waiting", "running", "done", "failed", "finished before", "on the leaderboard"]
+
+
+@dataclass(eq=False)
+class Job:
+    config: Config
+    setup: Setup
+    folder: RunFolder
+    state: State = "waiting"
+    where: str = ""
+    log: Path | None = None
+    result: Result | None = None
+    """As it was last read."""
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("waiting", "running")
+
+    def refresh(self) -> None:
+        with suppress(UserError):  # There is none yet, or the run itself will say what is wrong.
+            self.result = self.folder.result()
+
+    def end(self) -> None:
+        """Its process is gone, and its folder says how far it came."""
+        self.refresh()
+        self.state = "done" if self.result and self.result.status == "complete" else "failed"
+
+    @property
+    def failure(self) -> str:
+        """The last thing that it said. A result's `error` could be an earlier attempt's."""
+        text = self.log.read_text(errors="replace") if self.log and self.log.is_file() else ""
+        lines = [line for line in text.splitlines() if line.strip() and line[:5] != "srun:"]
+        return lines[-1] if lines else "It left no message."
+
+
+class Runner(ABC):
+    seconds_between_polls: float
+
+    @abstractmethod
+    def poll(self, jobs: Sequence[Job]) -> None:
+        """Start what can be started of these open jobs, and end those that have stopped."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop whatever is still running."""
+
+
+def run_jobs(jobs: Sequence[Job], runner: Runner, watch: Callable[[], None] = lambda: None) -> None:
+    """Returns when every job is done or has failed. `watch` is called as they go."""
+    with closing(runner):
+        while open_jobs := [job for job in jobs if job.is_open]:
+            runner.poll(open_jobs)
+            for job in open_jobs:
+                if job.state == "running":
+                    job.refresh()
+            watch()
+            if any(job.is_open for job in open_jobs):
+                time.sleep(runner.seconds_between_polls)

@@ -1,0 +1,48 @@
+import pytest
+
+from cspbench import Config, Method, Needs, Prediction, Routing
+from cspbench.protocol import run
+from cspbench.testing import TOY, toy_model
+
+
+class Fixed(Method):
+    """Always takes the same aggregate, which an odd seed turns to sum."""
+
+    recipes = {recipe: {"decoding.max_tokens": 2} for recipe in ("quick", "standard")}
+
+    class Options(Method.Options):
+        answer: str = "min"
+
+    def learn(self, task):
+        pass
+
+    def predict(self, questions):
+        answer = "sum" if self.backend.runtime.seed % 2 else self.options.answer
+        return [f"SELECT {answer}({x.text.split()[-1]}) FROM items" for x in questions]
+
+
+class Told(Fixed):
+    needs = Needs(task_id=True)
+
+
+class Routed(Fixed):
+    def predict(self, questions):
+        routes = (Routing([0], [1.0], True, len(x.input) / 10) for x in questions)
+        return list(map(Prediction, super().predict(questions), routes))
+
+
+@pytest.fixture
+def make(toy, command):
+    """Makes a run in `runs`, with no training, and returns its folder."""
+    methods = {"fixed": Fixed, "told": Told, "routed": Routed}
+
+    def make(method="fixed", answer="min", stream=TOY, **changes):
+        changes |= {"options": {"answer": answer}, "model": str(toy_model()), "device": "cpu"}
+        return run(Config(methods[method], stream, **changes)).folder
+
+    return make
+
+
+@pytest.fixture
+def hostile():
+    return "=1+1|<img src=x onerror=alert(1)>\\input{x}$^_&%#[a](b)*\x1b[31m\n</script>"

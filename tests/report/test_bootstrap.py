@@ -1,0 +1,52 @@
+"""The interval's coverage, on simulated runs whose true difference is known."""
+
+import numpy as np
+import pytest
+
+from cspbench.report import bootstrap
+from cspbench.report.bootstrap import Place, interval
+
+TRUE_GAPS = (0.15, 0.0, 0.1, -0.05, 0.05)
+TRIALS = 300
+
+
+def simulated(rng, databases, *, shared=False):
+    """Each database moves the gap between the two methods, so its rows are not independent."""
+    gaps = {}
+    effects = rng.uniform(-0.3, 0.3, (len(TRUE_GAPS), databases))
+    for task, gap in enumerate(TRUE_GAPS):
+        for database in range(databases):
+            effect = 0 if databases == 1 else effects[0 if shared else task, database]
+            luck = rng.random(rng.integers(5, 30) if databases > 1 else 40)
+            name = f"{0 if shared else task}/{database}"
+            for row, won in enumerate((luck < 0.45 + gap + effect) * 1.0 - (luck < 0.45)):
+                gaps[Place(task, name, f"{task}/{database}/{row}")] = won
+    return gaps
+
+
+def coverage(trials):
+    found = (interval(gaps, by_task=True) for gaps in trials)
+    return sum(x.low <= 100 * np.mean(TRUE_GAPS) <= x.high for x in found) / TRIALS
+
+
+@pytest.fixture(autouse=True)
+def fewer_resamples(monkeypatch):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 500)
+
+
+@pytest.mark.parametrize(("databases", "shared"), [(7, False), (1, False), (20, True)])
+def test_it_covers_the_true_difference_19_times_in_20(databases, shared):
+    rng = np.random.default_rng(0)
+    assert 0.91 <= coverage(simulated(rng, databases, shared=shared) for _ in range(TRIALS)) <= 0.98
+
+
+def test_resampling_rows_would_not():
+    rng = np.random.default_rng(0)
+    trials = (simulated(rng, 7) for _ in range(TRIALS))
+    by_row = ({x._replace(database=str(x.task)): y for x, y in gaps.items()} for gaps in trials)
+    assert coverage(by_row) < 0.85
+
+
+def test_tasks_count_equally_or_by_their_rows():
+    gaps = {Place(0, "a", "1"): 1.0} | {Place(1, "b", row): 0.0 for row in "234"}
+    assert (interval(gaps, by_task=True).value, interval(gaps, by_task=False).value) == (50, 25)

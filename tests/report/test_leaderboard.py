@@ -1,0 +1,102 @@
+import json
+import lzma
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from cspbench import leaderboard
+from cspbench.leaderboard import board, installed_board
+from cspbench.plugins import installed
+from cspbench.testing import TOY
+
+
+@pytest.fixture
+def record(make, command, monkeypatch):
+    monkeypatch.setitem(installed().streams, "toy", TOY)
+    monkeypatch.setattr(leaderboard, "installed_board", lambda: Path("leaderboard"))
+    folder = make("routed")
+    assert command("leaderboard", "add", folder.path).status == 0
+    return Path("leaderboard", folder.path.name)
+
+
+def test_a_record_is_small_whole_and_holds_no_question_or_gold(record, command):
+    assert sorted(x.name for x in record.iterdir()) == ["predictions.json.xz", "result.json"]
+    text = lzma.decompress((record / "predictions.json.xz").read_bytes()).decode()
+    assert "0/test/3" in text and "give the" not in text and "max(" not in text
+    assert "| routed |" in Path("leaderboard/README.md").read_text()
+    assert command("leaderboard", "verify").status == 0
+    assert "already has" in command("leaderboard", "add", "runs").err
+
+
+def test_records_join_the_runs_that_they_rank_with(record, make, command):
+    def methods(*flags):
+        return [x["method"] for x in json.loads(command("compare", "--format=json", *flags).out)]
+
+    assert methods() == ["routed"] and not command("compare").err
+    shutil.rmtree("runs")
+    assert methods() == ["routed"]
+    page = command("compare", "--format=html").out
+    assert "give the top price" in page and "SELECT max(price) FROM items" in page
+    make(limit=3)
+    assert methods() == ["fixed"] and methods("--leaderboard") == ["fixed", "routed"]
+    make("told")
+    assert sorted(methods()) == ["fixed", "routed", "told"]
+    assert "routed†" in command("compare", "--against=told").out
+    assert "routed" not in methods("--no-leaderboard")
+
+
+@pytest.mark.parametrize(
+    ("tamper", "reason"),
+    [
+        (lambda result, steps: result["metrics"]["em"].update(acc_a=90.0), "metrics"),
+        (lambda result, steps: result["matrix"]["ex"][0].reverse(), "matrix"),
+        (lambda result, steps: result["slices"]["easy"].update(rows=1), "slices"),
+        (lambda result, steps: result["data"].update(fingerprint="0"), "not made on the rows"),
+        (lambda result, steps: result.update(stream=".."), "not installed"),
+        (lambda result, steps: steps[2][0].update(em=True), "em of the row 0/test/0"),
+        (lambda result, steps: steps[0][3].update(pred="SELECT 1"), "em of the row 0/test/3"),
+        (lambda result, steps: steps[2].pop(0), "one prediction for each"),
+        (lambda result, steps: steps[2].append(steps[2][3]), "one prediction for each"),
+        (lambda result, steps: steps.pop(), "damaged"),
+    ],
+)
+def test_numbers_that_do_not_follow_are_refused(record, command, tamper, reason):
+    result = json.loads((record / "result.json").read_text())
+    steps = json.loads(lzma.decompress((record / "predictions.json.xz").read_bytes()))
+    tamper(result, steps)
+    (record / "result.json").write_text(json.dumps(result))
+    (record / "predictions.json.xz").write_bytes(lzma.compress(json.dumps(steps).encode()))
+    refused = command("leaderboard", "verify")
+    assert refused.status == 2 and reason in refused.err
+
+
+def test_ex_that_cannot_be_checked_here_is_named(record, command, monkeypatch):
+    def bare(row):
+        return replace(row, database=replace(row.database, path=None))
+
+    splits = ("train", "dev", "test", "unlabelled")
+    tasks = [replace(x, **{y: tuple(map(bare, getattr(x, y))) for y in splits}) for x in TOY.load()]
+    monkeypatch.setitem(installed().streams, "toy", replace(TOY, load=lambda: tasks))
+    assert "except for EX on 27 rows" in command("leaderboard", "verify").out
+    assert "other databases" in command("leaderboard", "add", "runs", "--board=other").err
+
+
+def test_dev_runs_stay_off_and_no_other_readme_is_overwritten(record, make, command):
+    assert "dev rows" in command("leaderboard", "add", make(split="dev").path).err
+    Path("README.md").write_text("Mine.")
+    assert command("leaderboard", "add", make().path, "--board=.").status == 2
+    assert Path("README.md").read_text() == "Mine."
+
+
+def test_the_page_is_not_stale():
+    written = (installed_board() / board.PAGE).read_text(encoding="utf-8")
+    assert written == board.page(installed_board()), "Run: cspbench leaderboard page"
+
+
+def test_every_record_follows_from_its_predictions(reference, command):
+    assert command("data", "import", reference / "data").status == 0
+    verified = command("leaderboard", "verify")
+    assert verified.status == 0, verified.err
+    assert verified.out.count("Verified") == len(list(installed_board().glob("*/result.json")))

@@ -1,0 +1,170 @@
+import csv
+import io
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from cspbench.testing import TOY
+
+
+def rows_of(command, *flags):
+    return json.loads(command("compare", "--format=json", *flags).out)
+
+
+def test_seeds_are_pooled_and_a_copy_is_no_second_seed(make, command):
+    first, _ = make(answer="max"), make(answer="max", seed=1)
+    shutil.copytree(first.path, "runs/copy")
+    (row,) = rows_of(command)
+    assert row["seeds"] == [0, 1]
+    # max is right for a ninth of the rows, and sum for four ninths.
+    assert row["metrics"]["em"]["acc_a"] == pytest.approx(250 / 9)
+    assert row["std"]["em"]["acc_a"] == pytest.approx(300 / 9 / 2**0.5)
+    shown = command("compare")
+    assert "27.8/27.8" in shown.out and "±23.6" in shown.out and "same run" in shown.err
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"limit": 5},
+        {"epochs": 1},
+        {"split": "dev"},
+        {"input": "published"},
+        {"recipe": "standard"},
+        {"order": [1, 0, 2]},
+        {"stream": replace(TOY, load=lambda: [replace(x, train=x.train[1:]) for x in TOY.load()])},
+    ],
+)
+def test_unlike_runs_rank_apart(make, command, change):
+    make(), make(**change)
+    assert [row["group"] for row in rows_of(command)] == [0, 1]
+    assert command("compare").out.count("Scores are") == 2
+
+
+@pytest.mark.parametrize("flags", [[], ["--columns=novel,time,parameters"], ["--against=fixed"]])
+def test_cold_stands_beside_warm_within_80_columns(make, command, flags):
+    for changes in ({}, {"seed": 1}, {"cold_start": True}, {"answer": "max"}):
+        make(**changes)
+    make("told")
+    shown = command("compare", *flags).out
+    assert max(map(len, shown.splitlines())) <= 80 and "…" not in shown
+    assert shown.index("answer=max") < shown.index("Bounds") < shown.index("task_id")
+    if not flags:
+        lines = [line.split() for line in shown.splitlines()]
+        assert ["warm", "start", "cold", "start"] in lines
+        warm, cold = ["44.4", "44.4", "0.0", "50.0", "2"], ["44.4", "44.4", "0.0", "66.7", "1"]
+        assert ["fixed", "EM", *warm, *cold] in lines
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda result: result["matrix"]["em"].pop(),
+        lambda result: result["metrics"].pop("ex_paper"),
+        lambda result: result["metrics"]["em"].update(acc_a=float("nan")),
+        lambda result: result.update(status="failed"),
+    ],
+)
+def test_a_damaged_run_is_named_and_left_out(make, command, damage):
+    path = make(answer="max").path / "result.json"
+    make()
+    damage(result := json.loads(path.read_text()))
+    path.write_text(json.dumps(result))
+    assert path.parent.name in command("compare").err
+    assert [row["variant"] for row in rows_of(command) if "max" in row["variant"]] == []
+
+
+def test_against_gives_each_difference(make, command):
+    make(), make(answer="max"), make("told")
+    (make(answer="sum").path / "predictions" / "after-1.jsonl").write_text("")
+    shown = command("compare", "--against=fixed")
+    assert "lacks some predictions" in shown.err and "not the variation" in " ".join(
+        shown.out.split()
+    )
+    base, worse, told = rows_of(command, "--against=fixed")
+    for metric, found in worse["difference"]["em"].items():
+        gap = worse["metrics"]["em"][metric] - base["metrics"]["em"][metric]
+        assert found["low"] <= found["value"] == pytest.approx(gap) and gap <= found["high"]
+    assert told["difference"]["ex"]["acc_a"] == {"value": 0, "low": 0, "high": 0}
+    assert told["difference"]["ex"]["fwt"] is None
+    assert "answer=max" in rows_of(command, "--against=fixed:answer=max")[0]["against"]
+    assert command("compare", "--against=fixd").status == 2
+
+
+def test_published_rows_are_quoted_with_their_backbone_and_footnote(make, command):
+    make(stream=replace(TOY, name="spider"))
+    shown = " ".join(command("compare", "--published", "--format=md").out.split())
+    assert "em_paper/ex_paper" in shown and "another backbone" in shown
+    assert "| apex | pet=lora t5-base | | 63.3 /" in shown
+    assert r"68.9\* / -" in shown and "71.9" in shown
+    assert max(map(len, command("compare", "--published").out.splitlines())) <= 80
+    ours, *quoted = rows_of(command, "--published")
+    assert not ours["quoted"] and {(x["quoted"], x["order_name"]) for x in quoted} == {
+        (True, "warm")
+    }
+
+
+def test_the_quoted_figures_are_the_papers(reference):
+    from cspbench.report.published import quoted_beside
+
+    with (reference / "published.csv").open() as file:
+        rows = [x for x in csv.DictReader(file) if x["source_table"][-1] in "15"]
+    theirs = {
+        (x["stream"], x["order"], x["backbone"], x["metric"], float(x["em"]))
+        for x in rows
+        if x["em"]
+    }
+    ours = {
+        (x.stream, x.order_name, x.backbone, metric, value)
+        for stream in ("spider", "combined")
+        for model in ("base", "large")
+        for x in quoted_beside(stream, model)
+        for metric, value in x.metrics["em_paper"].items()
+        if value is not None
+    }
+    assert ours == theirs
+
+
+def test_names_stay_text(make, command, hostile):
+    make(answer=hostile, stream=replace(TOY, name=hostile))
+    plain = hostile.replace("\x1b", r"\x1b").replace("\n", r"\n")
+    assert "\x1b" not in command("compare").out
+
+    (row,) = csv.DictReader(io.StringIO(command("compare", "--format=csv").out))
+    assert row["stream"] == f"'{plain}" and float(row["em_acc_a"]) == 0
+
+    parser = MarkdownIt("commonmark").enable("table")
+    inline = [x for x in parser.parse(command("compare", "--format=md").out) if x.children]
+    assert {child.type for x in inline for child in x.children} == {"text"}
+    assert any(f"answer={plain}" in x.children[0].content for x in inline)
+
+    latex = command("compare", "--format=latex").out
+    assert r"\textbackslash{}input\{x\}\$\textasciicircum{}\_\&\%\#{[}a{]}(b){*}" in latex
+    assert r"\input" not in latex
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_latex_compiles(make, command, hostile):
+    spider = replace(TOY, name="spider")
+    for changes in ({}, {"seed": 1}, {"cold_start": True}, {"answer": hostile}):
+        make(stream=spider, **changes)
+    command("compare", "--published", "--against=fixed", "--columns=time", "--output=table.tex")
+    Path("paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs,graphicx}"
+        r"\begin{document}\input{table}\end{document}"
+    )
+    made = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, input=b"")
+    assert made.returncode == 0, made.stdout.decode()
+
+
+def test_output_takes_its_format_from_its_name_and_spares_runs(make, command):
+    folder = make()
+    assert command("compare", "--output=new/table.csv").out == ""
+    assert Path("new/table.csv").read_text().startswith("group,")
+    assert command("compare", "--output", folder.path / "result.json").status == 2
+    assert command("compare", "--columns=speed").status == 2
