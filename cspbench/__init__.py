@@ -11,11 +11,12 @@ from cspbench.hooks import hookimpl
 from cspbench.lessons import Lesson, SoftTargets, Step, Trained, shuffled_batches
 from cspbench.llm import Reply, Sampling
 from cspbench.method import Method, Needs, Prediction, Routing
-from cspbench.settings import Decoding, Settings, Training
+from cspbench.settings import STANDARD, Decoding, Settings, Training
 from cspbench.stream import Example, Question, Splits, Stream, Task
 
 __all__ = [
     "PETS",
+    "STANDARD",
     "Adapter",
     "Config",
     "Database",

@@ -56,11 +56,15 @@ class Decoding(Settings):
     batch_size: PositiveInt = 128
 
 
+STANDARD = Training(lr=1e-3, batch_size=16, epochs=16, first_check=12, check_every=2, dropout=False)
+"""The budget of every stage of every method. A stage changes its rate and batch, not its epochs."""
+
+
 class CommonOptions(Settings):
     """The options of every method. These defaults are the `standard` recipe."""
 
-    backbone: Training = Training(lr=3e-4, batch_size=16, epochs=20, first_check=10)
-    expert: Training = Training(lr=2e-3, batch_size=8, epochs=40, first_check=20, check_every=2)
+    backbone: Training = STANDARD
+    expert: Training = STANDARD.but(lr=6e-3, batch_size=8)
     decoding: Decoding = Decoding()
     max_input_tokens: PositiveInt = 512
     """A longer input loses its beginning. Prompts do not count."""

@@ -147,8 +147,15 @@ class Vllm(_ChatModel):
         import vllm
 
         self._vllm = vllm
-        # Less than its usual share, since T5 is on the card too.
-        self._model = vllm.LLM(name, gpu_memory_utilization=0.85)
+        torch.cuda.empty_cache()
+        try:
+            # Less than its usual share, since T5 is on the card too. -1 is whatever context fits.
+            self._model = vllm.LLM(name, gpu_memory_utilization=0.85, max_model_len=-1)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise RunError(
+                f"vLLM could not start {name}: {error}\n"
+                "A model that needs several cards must be served. Give --llm its address."
+            ) from error
         self.context = self._model.model_config.max_model_len
 
     def release(self) -> None:

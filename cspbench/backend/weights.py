@@ -29,7 +29,7 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Codec]:
             loaded: Any = T5ForConditionalGeneration.from_pretrained(
                 name, dtype=torch.float32, output_loading_info=True
             )
-        codec = Codec(AutoTokenizer.from_pretrained(name))
+        codec = Codec(load_tokenizer(name))
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(
             f"Cannot load the model {name}: {str(error).splitlines()[0]}\n"
@@ -41,6 +41,14 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Codec]:
     if codec.decode(codec.target("select 1")) != "select 1":
         raise UserError(f"The model {name} has no working tokenizer. Save one in its folder.")
     return t5.to(device), codec
+
+
+def load_tokenizer(name: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except TypeError:
+        # CodeT5 lists its sentinel tokens in a form that transformers 5 rejects. None is used here.
+        return AutoTokenizer.from_pretrained(name, extra_special_tokens=[])
 
 
 @contextmanager

@@ -1,15 +1,17 @@
 """The `LLM` that a method is handed. It asks for nothing twice, and keeps the bill."""
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
+from cspbench.errors import RunError
 from cspbench.files import digest, write_text
-from cspbench.llm.engine import Engine, Reply, Request, Sampling
+from cspbench.llm.engine import RESUME, SERVER_ERROR, Engine, Reply, Request, Sampling
 from cspbench.observer import Observer
 
 
@@ -52,10 +54,10 @@ class LLM:
         requests = list(map(Request._make, zip(prompts, seeds or [0] * len(prompts), strict=True)))
         how = self.engine.name, self.engine.files, sampling.model_dump()
         keys = [digest(how, request) for request in requests]
-        missing = {key: x for key, x in zip(keys, requests, strict=True) if not self._recall(key)}
-        if missing:
-            # Sorted, so that a local model's batches do not depend on the order of the prompts.
-            self._fetch(dict(sorted(missing.items())), sampling)
+        # Sorted, so that a local model's batches do not depend on the order of the prompts.
+        distinct = dict(sorted(zip(keys, requests, strict=True)))
+        with self._turn(digest(list(distinct))):
+            self._fetch(distinct, sampling)
         replies = [self._kept[key].reply for key in keys]
         for key, x in zip(keys, replies, strict=True):
             self.bill[key] = x.prompt_tokens, x.reply_tokens, x.cut_off, x.failure
@@ -78,10 +80,24 @@ class LLM:
                 self.seconds_saved += 0 if key in self.bill else self._kept[key].seconds
         return key in self._kept
 
+    @contextmanager
+    def _turn(self, name: str) -> Iterator[None]:
+        """A second run with the same requests waits for the first, and does not repeat them."""
+        asked = time.perf_counter()
+        with FileLock(self._folder / f"{name}.lock") if self._folder else nullcontext():
+            self.seconds_saved -= time.perf_counter() - asked
+            yield
+
     def _fetch(self, requests: dict[str, Request], sampling: Sampling) -> None:
-        keys, last = list(requests), time.perf_counter()
+        if not (keys := [key for key in requests if not self._recall(key)]):
+            return
+        # llama.cpp fails on the odd prompt every time. More than a few means a broken server.
+        tolerated = min(len(requests) - 1, 1 + len(requests) // 20)
+        last = time.perf_counter()
         with self._observer.working("asking the LLM", len(keys)) as advance:
-            for index, reply in self.engine.complete(list(requests.values()), sampling):
+            for index, reply in self.engine.complete([requests[key] for key in keys], sampling):
+                if reply.failure == SERVER_ERROR and (tolerated := tolerated - 1) < 0:
+                    raise RunError(f"The LLM's server keeps failing ({reply.complaint}). {RESUME}")
                 now = time.perf_counter()
                 self._kept[keys[index]] = kept = _Kept(reply=reply, seconds=now - last)
                 last = now

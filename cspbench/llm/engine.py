@@ -40,10 +40,13 @@ class Reply:
     reply_tokens: int = 0
     failure: str | None = None
     """Why there is no text: `TOO_LONG` or `SERVER_ERROR`."""
+    complaint: str = ""
+    """What a failing server said."""
 
 
 TOO_LONG = "were too long for its context"
 SERVER_ERROR = "met a server error at every try"
+RESUME = "Replies so far are kept, so repeat the command once it works."
 
 
 class Engine(ABC):

@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from multiprocessing.pool import ThreadPool
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,13 +12,25 @@ from urllib.parse import urlsplit
 import openai
 
 from cspbench.errors import RunError, UserError
-from cspbench.llm.engine import SERVER_ERROR, TOO_LONG, Engine, Reply, Request, Sampling, Token
+from cspbench.files import digest
+from cspbench.llm.engine import (
+    RESUME,
+    SERVER_ERROR,
+    TOO_LONG,
+    Engine,
+    Reply,
+    Request,
+    Sampling,
+    Token,
+)
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 CONCURRENCY = 32
 RETRIES = 4
 """The client waits half a second before the first, and twice as long before each next."""
 REPLY_SECONDS, CONNECT_SECONDS = 600, 10
+SERVER = "The LLM's server"
+"""Errors are recorded in results, which are shared, so they do not give its address."""
 _TOO_LONG = re.compile(r"(?i)context (length|size|window)|max(imum)?.model.len|too long")
 
 
@@ -34,28 +46,19 @@ class Server(Engine):
             timeout=openai.Timeout(REPLY_SECONDS, connect=CONNECT_SECONDS),
         )
         self._model = model or self._only_model()
-        # A server that was started from a file or folder calls its model by that path.
-        self.name = PurePosixPath(self._model).name if self._model[0] in "/.~" else self._model
+        self.name = self._model
+        if self._model[0] in "/.~":  # A server started from a file calls its model by that path.
+            self.name, self.files = PurePosixPath(self._model).name, digest(self._model)[:16]
 
     def complete(
         self, requests: Sequence[Request], sampling: Sampling
     ) -> Iterator[tuple[int, Reply]]:
-        pool = ThreadPoolExecutor(CONCURRENCY)
-        asked = {pool.submit(self._reply, x, sampling): n for n, x in enumerate(requests)}
-        # llama.cpp fails on the odd prompt every time. More than a few means a broken server.
-        tolerated = min(len(requests) - 1, 1 + len(requests) // 20)
-        try:
-            for done in as_completed(asked):
-                with self._explained():
-                    try:
-                        reply = done.result()
-                    except openai.InternalServerError:
-                        if (tolerated := tolerated - 1) < 0:
-                            raise
-                        reply = Reply(failure=SERVER_ERROR)
-                yield asked[done], reply
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        def numbered(index: int) -> tuple[int, Reply]:
+            return index, self._reply(requests[index], sampling)
+
+        # Unlike an executor's threads, these do not keep Ctrl-C waiting for slow replies.
+        with ThreadPool(CONCURRENCY) as pool, self._explained():
+            yield from pool.imap_unordered(numbered, range(len(requests)))
 
     def _reply(self, request: Request, sampling: Sampling) -> Reply:
         top = sampling.top_logprobs
@@ -75,6 +78,8 @@ class Server(Engine):
             if _TOO_LONG.search(error.message):
                 return Reply(failure=TOO_LONG)
             raise
+        except openai.InternalServerError as error:
+            return Reply(failure=SERVER_ERROR, complaint=self._quoted(error))
         return _read(answer)
 
     def _only_model(self) -> str:
@@ -91,26 +96,25 @@ class Server(Engine):
     @contextmanager
     def _explained(self) -> Iterator[None]:
         """A server may quote the key in its refusal, so the original error is never shown."""
-        resume = "Replies so far are kept, so repeat the command once it works."
         try:
             yield
         except openai.APIStatusError as error:
-            status, said = error.status_code, self._without_key(error.message)[:300]
+            status, said = error.status_code, self._quoted(error)
             if status >= 500 or status in (408, 409, 429):
-                raise RunError(f"{self._url} keeps failing ({said}). {resume}") from None
+                raise RunError(f"{SERVER} keeps failing ({said}). {RESUME}") from None
             hint = {
                 401: f" Put its key in {KEY_VARIABLE}.",
                 403: f" Put its key in {KEY_VARIABLE}.",
                 404: " Check the model's name, and that the address ends in /v1.",
             }.get(status, "")
-            raise UserError(f"{self._url} refused the request ({said}).{hint}") from None
+            raise UserError(f"{SERVER} refused the request ({said}).{hint}") from None
         except openai.APIConnectionError as error:
-            raise RunError(f"{self._url} does not answer ({error.message}) {resume}") from None
+            raise RunError(f"{SERVER} does not answer ({error.message}) {RESUME}") from None
         except (AttributeError, TypeError, ValueError):
-            raise UserError(f"{self._url} does not answer as an OpenAI server does.") from None
+            raise UserError(f"{SERVER} does not answer as an OpenAI server does.") from None
 
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+    def _quoted(self, error: openai.APIStatusError) -> str:
+        return (error.message.replace(self._key, "[key]") if self._key else error.message)[:300]
 
 
 def _check(url: str) -> None:
@@ -128,10 +132,10 @@ def _check(url: str) -> None:
 def _read(answer: Any) -> Reply:
     """The client checks nothing, and servers leave out what they have no value for."""
     if not answer.choices:
-        return Reply()
+        return Reply(failure=SERVER_ERROR, complaint="it sent no choices")
     choice, usage = answer.choices[0], answer.usage
     tokens = tuple(
-        Token(_whole(x.token), [(_whole(y.token), y.logprob) for y in x.top_logprobs or ()])
+        Token(_whole(x.token), _alternatives(x.top_logprobs or ()))
         for x in (choice.logprobs and choice.logprobs.content) or ()
     )
     return Reply(
@@ -141,6 +145,11 @@ def _read(answer: Any) -> Reply:
         prompt_tokens=(usage and usage.prompt_tokens) or 0,
         reply_tokens=(usage and usage.completion_tokens) or 0,
     )
+
+
+def _alternatives(likeliest: Any) -> list[tuple[str, float]]:
+    """JSON has no minus infinity, so an impossible token's score may come as null."""
+    return [(_whole(x.token), x.logprob) for x in likeliest if x.logprob is not None]
 
 
 def _whole(text: str) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import NonNegativeFloat
 
-from cspbench import Adapter, Expert, Fusion, Method, Question, Task, Training
+from cspbench import STANDARD, Adapter, Expert, Fusion, Method, Question, Task, Training
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,23 +16,21 @@ class AdapterFusion(Method):
 
     name = "fusion"
     recipes = {
-        "quick": {
-            "fusion.lr": 3e-4,
-            "fusion.batch_size": 4,
-            "fusion.epochs": 3,
-            "fusion.dropout": False,
-        },
+        "quick": {"fusion.batch_size": 4, "fusion.epochs": 3},
         "paper": {
+            "fusion.lr": 1e-4,
             "fusion.epochs": 300,
             "fusion.first_check": 52,
+            "fusion.check_every": 1,
             "fusion.patience": 31,
             "fusion.dev_score": "decoded",
             "fusion.decay": False,
+            "fusion.dropout": True,
         },
     }
 
     class Options(Method.Options):
-        fusion: Training = Training(lr=1e-4, batch_size=8, epochs=20, first_check=10)
+        fusion: Training = STANDARD.but(lr=3e-4, batch_size=8)
         identity_weight: NonNegativeFloat = 0.01
         """On the squared distance of each value matrix from the identity."""
 

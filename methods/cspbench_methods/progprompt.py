@@ -2,8 +2,8 @@ from collections.abc import Sequence
 
 from pydantic import PositiveInt
 
-from cspbench import Expert, Method, Prompt, Question, Task, Training
-from cspbench_methods.prompts import QUICK_PROMPTS
+from cspbench import STANDARD, Expert, Method, Prompt, Question, Task, Training
+from cspbench_methods.prompts import PAPER_PROMPTS, QUICK_PROMPTS
 
 
 class Progprompt(Method):
@@ -12,25 +12,17 @@ class Progprompt(Method):
     recipes = {
         "quick": QUICK_PROMPTS | {"prompt_length": 10},
         "paper": {
+            **PAPER_PROMPTS,
             "prompt.epochs": 300,
             "prompt.first_check": 52,
             "prompt.check_every": 1,
             "prompt.patience": 31,
-            "prompt.dev_score": "decoded",
         },
     }
 
     class Options(Method.Options):
         prompt_length: PositiveInt = 50
-        prompt: Training = Training(
-            lr=0.3,
-            batch_size=8,
-            epochs=40,
-            first_check=20,
-            check_every=2,
-            weight_decay=1e-5,
-            decay=False,
-        )
+        prompt: Training = STANDARD.but(lr=3.0, batch_size=8, weight_decay=1e-5)
         prompts_crowd_input: bool = False
         """Count prompts against `max_input_tokens`, which is what made the published runs fail."""
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveInt
 
-from cspbench import Expert, Method, Prompt, Task, Training
+from cspbench import STANDARD, Expert, Method, Prompt, Task, Training
 
 if TYPE_CHECKING:
     from cspbench.backend.model import Backend
@@ -14,38 +14,32 @@ if TYPE_CHECKING:
 
 class PromptOptions(Method.Options):
     prompt_length: PositiveInt = 150
-    prompt: Training = Training(
-        lr=0.3,
-        batch_size=12,
-        epochs=40,
-        first_check=20,
-        check_every=2,
-        optimizer="adafactor",
-        clip=1,
-        decay=False,
-    )
+    prompt: Training = STANDARD.but(lr=3.0, batch_size=12, optimizer="adafactor", clip=1)
     joint_optimizer: Literal["adam", "adafactor"] = "adam"
     """For the first task, on which backbone and prompt train together."""
 
 
 QUICK_PROMPTS: dict[str, object] = {
     "prompt_length": 20,
-    "prompt.lr": 3.0,
     "prompt.batch_size": 4,
     "prompt.epochs": 10,
     "prompt.first_check": 6,
-    "prompt.decay": True,
-    "prompt.dropout": False,
+}
+PAPER_PROMPTS: dict[str, object] = {
+    "prompt.lr": 0.3,
+    "prompt.dev_score": "decoded",
+    "prompt.decay": False,
+    "prompt.dropout": True,
 }
 PROMPT_RECIPES: dict[str, dict[str, object]] = {
     "quick": QUICK_PROMPTS,
     "paper": {
+        **PAPER_PROMPTS,
         "joint_optimizer": "adafactor",
         "prompt.epochs": 20_000,
         "prompt.first_check": 1000,
         "prompt.check_every": 50,
         "prompt.patience": 10,
-        "prompt.dev_score": "decoded",
     },
 }
 

@@ -13,17 +13,35 @@ _START = re.compile(
       | \bWITH\s+(?:RECURSIVE\s+)?\w+\s*(?:\([\w\s,]*\)\s*)?AS\s*\(""",
     re.VERBOSE | re.MULTILINE,
 )
-_CLAUSES = "FROM WHERE GROUP ORDER HAVING LIMIT JOIN INNER LEFT ON AND OR UNION INTERSECT EXCEPT"
-_CONTINUES = {*_CLAUSES.split(), *_CLAUSES.lower().split(), ")", ","}
-_UNFINISHED = {*_CLAUSES.split(), "SELECT", "DISTINCT", "BY", "ALL", "AS", "IN", "(", ",", "="}
-_LABEL = r"(?:question|q|sql(?: query)?|query|answer|a)\s*\d*\W{0,2}[:.]"
-_QUESTION_LABEL = re.compile(r"(?i)^[\W\d]*(?:question|q)\s*\d*\W{0,2}[:.]")
-_DECORATION = re.compile(rf"(?i)^(?:[\s#*>|-]|\d+[.)]|{_LABEL}|```\w*)*|(?:[\s*`|-]|{_LABEL})*$")
+_JOINING = (
+    "FROM WHERE GROUP ORDER HAVING LIMIT OFFSET JOIN INNER LEFT RIGHT FULL OUTER CROSS NATURAL ON "
+    "USING AND OR NOT IN IS LIKE BETWEEN AS CASE WHEN THEN ELSE UNION INTERSECT EXCEPT , = < + /"
+)
+"""These neither start a query nor end one, so a line break beside them is inside it."""
+_FOLLOWING = f"{_JOINING} ASC DESC END ! )"
+_CONTINUES = {*_FOLLOWING.split(), *_FOLLOWING.lower().split()}
+_UNFINISHED = {*_JOINING.split(), "SELECT", "DISTINCT", "BY", "ALL", "(", ">"}
+_FENCED = re.compile(r"```(.*?)```", re.DOTALL)
+_QUESTION, _ANSWER = "(?:question|q)", "(?:sql(?:[ ]query)?|query|answer|a)"
+_NUMBER = r"\s*\d*\W{0,2}"
+_QUESTION_LABEL = re.compile(rf"(?i)^[\W\d]*{_QUESTION}{_NUMBER}[:.]")
+_DECORATION = re.compile(
+    rf"""^(?:[\s#*>|-] | ```\w* | (?:\d+[.)] | (?:{_QUESTION}|{_ANSWER}){_NUMBER}[:.])(?!\d))*+
+       | [\s*`|-]*+ (?:\b{_ANSWER}{_NUMBER}:[\s*`]*+)? $""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def queries(reply: Reply) -> list[str]:
     """Each on one line. One that the token limit cut short is left out, as it may still run."""
     return [sql for _, sql in _statements(reply)]
+
+
+def answer(reply: Reply) -> str:
+    """The one query that was asked for, or "". Chatter can look like SQL, so a fenced one wins."""
+    fences = _FENCED.findall(_THINKING.sub("", reply.text))
+    found = [sql for fence in fences for sql in queries(Reply(fence))] or queries(reply)
+    return found[0] if found else ""
 
 
 def pairs(reply: Reply) -> list[tuple[str, str]]:
@@ -41,7 +59,7 @@ def pairs(reply: Reply) -> list[tuple[str, str]]:
 
 def _statements(reply: Reply) -> Iterator[tuple[str, str]]:
     """Each query, after the text between it and the last."""
-    text = _THINKING.sub("", reply.text)
+    text = _THINKING.sub("", reply.text).replace("\\_", "_")  # Mixtral escapes it for Markdown.
     done = position = 0
     while start := _START.search(text, position):
         begin = start.end() - len("select") if start[0][-1] != "(" else start.start()

@@ -23,4 +23,4 @@ class ZeroShot(Method):
     def predict(self, questions: Sequence[Question]) -> list[str]:
         prompts = [asking_for_sql.prompt(question) for question in questions]
         answers = self.llm.ask(prompts, Sampling(max_tokens=self.options.max_tokens))
-        return [next(iter(replies.queries(answer)), "") for answer in answers]
+        return list(map(replies.answer, answers))

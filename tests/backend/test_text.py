@@ -1,9 +1,13 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
 from cspbench.backend.text import Codec
+from cspbench.backend.weights import load_tokenizer
 from cspbench.data import find_stream
 from cspbench.data.importing import import_paths
 from cspbench.plugins import installed
@@ -63,3 +67,14 @@ def test_every_published_gold_query_survives(codec, reference):
                 lost.append(row.id)
     assert len(rows) > 5000
     assert lost == []
+
+
+def test_a_tokenizer_saved_as_codet5_was_can_be_loaded(tmp_path):
+    trainer = ByteLevelBPETokenizer()
+    trainer.train_from_iterator(["select 1"], special_tokens=["<pad>", "<s>", "</s>", "<extra>"])
+    trainer.save_model(str(tmp_path))
+    special = {"additional_special_tokens": [{"content": "<extra>", "lstrip": True}]}
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(special))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "RobertaTokenizer"}')
+    codec = Codec(load_tokenizer(str(tmp_path)))
+    assert codec.decode(codec.target("select 1")) == "select 1"

@@ -34,6 +34,13 @@ def test_queries_are_found_in_any_wrapping(text):
         ("SELECT a FROM (\nSELECT a FROM u\n)", "SELECT a FROM ( SELECT a FROM u )"),
         ("WITH k AS (SELECT 1)\nSELECT * FROM k", "WITH k AS (SELECT 1) SELECT * FROM k"),
         ("SELECT *\nFROM `my table`", "SELECT * FROM `my table`"),
+        ("SELECT a FROM t ORDER BY a\nDESC\nLIMIT 1", "SELECT a FROM t ORDER BY a DESC LIMIT 1"),
+        (
+            "SELECT a FROM t\nCROSS JOIN u\nWHERE a\nNOT IN v",
+            "SELECT a FROM t CROSS JOIN u WHERE a NOT IN v",
+        ),
+        ("SELECT a FROM t WHERE a >\n3\nNot hard!", "SELECT a FROM t WHERE a > 3"),
+        ("SELECT pet\\_id FROM t", "SELECT pet_id FROM t"),
     ],
 )
 def test_a_query_may_span_lines(text, sql):
@@ -61,6 +68,16 @@ def test_pairs_are_found_in_any_wrapping(pair):
     wanted = [("Select the names from pets.", A), ("3 pets or more?", B)]
     text = "Here you are:\n\n" + "\n\n".join(pair.format(*x) for x in wanted)
     assert replies.pairs(Reply(text)) == wanted
+
+
+@pytest.mark.parametrize("question", ["List those in Canada.", "Find grade A.", "3.5 or more?"])
+def test_a_question_keeps_ends_that_look_like_labels(question):
+    assert replies.pairs(Reply(f"Q: {question}\nA: {B}")) == [(question, B)]
+
+
+def test_the_answer_is_the_fenced_query_and_not_the_chatter():
+    assert replies.answer(Reply(f"We SELECT it FROM the pets:\n```sql\n{A}\n```\n{B}")) == A
+    assert (replies.answer(Reply(f"{A}\n{B}")), replies.answer(Reply("No."))) == (A, "")
 
 
 def test_a_query_with_no_question_makes_no_pair():

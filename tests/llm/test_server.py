@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,13 @@ def test_the_cache_is_by_model_prompt_and_settings_and_reuse_is_charged(server, 
     assert len(server.asked) == 5
 
 
+def test_two_runs_at_once_ask_once(server, connect):
+    server.script = lambda prompt: time.sleep(0.2) or prompt
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(lambda llm: llm.ask(["a", "b"]), [connect(), connect()])
+    assert first == second and len(server.asked) == 2
+
+
 def test_a_damaged_cache_entry_is_asked_again(server, connect, tmp_path):
     connect().ask(["a"])
     (entry,) = tmp_path.glob("llm/*/*.json")
@@ -85,6 +93,7 @@ def test_one_hopeless_prompt_is_reported_and_not_cached(server, connect, failure
     llm = connect()
     assert [reply.text for reply in llm.ask(["a", "b", "c"])] == ["a", "", "c"]
     assert llm.usage.failed == len(llm.warnings) == 1
+    assert [reply.text for reply in connect().ask(["a", "b", "c"])] == ["a", "", "c"]
     server.script = lambda prompt: "mended"
     assert [reply.text for reply in connect().ask(["a", "b", "c"])] == ["a", "mended", "c"]
 
@@ -119,6 +128,7 @@ def test_the_model_must_be_named_when_there_are_several_and_is_never_a_path(serv
     with pytest.raises(UserError, match="#MODEL"):
         find_engine(server.url)
     assert find_engine(f"{server.url}#{server.models[1]}").name == "two.gguf"
+    assert len({find_engine(f"{server.url}#/{x}/best").files for x in "ab"}) == 2
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from cspbench import RunError, UserError
 from cspbench.backend.model import Backend
 from cspbench.plan import make_plan
 from cspbench.testing import toy_model
+from cspbench_methods.warmup.evolution import FEWEST_JOBS
 from cspbench_methods.warmup.prototypes import keywords, prototype
 
 PAIRS = """Certainly! Here they are:
@@ -18,8 +19,8 @@ PAIRS = """Certainly! Here they are:
    SQL: SELECT max(prize) FROM items
 2. Question: What is nonsense?
    SQL: SELECT max(size) FROM items
-3. Question: What never runs?
-   SQL: SELECT min(age) FROM nowhere
+3. Question: What has an invented column?
+   SQL: SELECT min(age) FROM items WHERE "colour" = 1
 4. Question: Which prices are sorted?
 ```sql
 SELECT price FROM items ORDER BY size DESC;
@@ -35,7 +36,9 @@ def script(prompt):
         return {"message": {"content": PAIRS}, "finish_reason": "length"}
     if "misspelt" in prompt:
         return "No. It should be:\n```sql\nSELECT max(price) FROM items;\n```"
-    return "Incorrect." if "nonsense" in prompt else "Correct"
+    if "nonsense" in prompt:
+        return "`SELECT max(size) FROM items` is wrong."
+    return "Correct, and nothing is wrong. `SELECT 1 FROM items` would be."
 
 
 @pytest.fixture
@@ -57,16 +60,16 @@ def test_every_stage_of_the_pipeline(server, toy_result, learned):
 
     assert (result.options["warmup"], result.needs["llm"]) == ("llm", True)
     assert result.llm == server.models[0]
-    # Two schemas, by max, min, sum and the evolved prototype.
+    # Two schemas, by max, min, sum and the evolved prototype. A second pass finds nothing new.
     assert result.counts == {
         "warmup_prototypes": 3,
         "warmup_evolved_queries": 10,
         "warmup_evolved_executable": 5,
         "warmup_evolved_prototypes": 1,
-        "warmup_written": 8 * 4,
-        "warmup_checked": 8 * 3,
-        "warmup_executable": 8 * 2,
-        "warmup_nearest": 8,
+        "warmup_written": 16 * 4,
+        "warmup_checked": 16 * 3,
+        "warmup_executable": 16 * 2,
+        "warmup_nearest": 16,
         "warmup_kept": 4,
     }
     (examples,) = learned
@@ -75,8 +78,8 @@ def test_every_stage_of_the_pipeline(server, toy_result, learned):
         ("Which prices are sorted?", "SELECT price FROM items ORDER BY size DESC"),
     }
     usage = result.llm_usage
-    assert (usage.calls, usage.cut_off) == (5 + 8 + 32, 8) == (len(server.asked), 8)
-    assert (usage.prompt_tokens, usage.reply_tokens) == (45 * 7, 45 * 3)
+    assert (usage.calls, usage.cut_off) == (5 + 16 + 64, 16) == (len(server.asked), 16)
+    assert (usage.prompt_tokens, usage.reply_tokens) == (85 * 7, 85 * 3)
 
     prompts = "\n".join(body["messages"][0]["content"] for body in server.asked)
     assert "farm" in prompts and "ship" not in prompts and "give the top" not in prompts
@@ -97,7 +100,7 @@ def test_another_seed_or_method_asks_for_nothing_and_needs_no_server(server, toy
 def test_the_limit_caps_the_rows_and_the_requests(server, toy_result):
     server.script = script
     result = toy_result("apex", llm=server.url, order=[0], epochs=1, limit=1)
-    assert result.counts["warmup_kept"] == result.counts["warmup_nearest"] == 1
+    assert (result.counts["warmup_kept"], result.counts["warmup_nearest"]) == (1, FEWEST_JOBS)
 
 
 @pytest.mark.parametrize("text", [None, "", "I cannot help with that.", "SELECT ((( FROM"])

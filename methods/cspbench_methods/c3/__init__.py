@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field, NonNegativeInt
 
 from cspbench import (
+    STANDARD,
     Example,
     Expert,
     Lesson,
@@ -40,10 +41,10 @@ class C3(Method):
         **PROMPT_RECIPES,
         "quick": {
             **PROMPT_RECIPES["quick"],
-            "teacher.lr": 1e-3,
             "teacher.batch_size": 8,
             "teacher.epochs": 6,
-            "teacher.dropout": False,
+            "teacher.first_check": 5,
+            "teacher.check_every": 1,
         },
         "paper": {
             **PROMPT_RECIPES["paper"],
@@ -53,9 +54,11 @@ class C3(Method):
             "teacher.batch_size": 12,
             "teacher.epochs": 150,
             "teacher.first_check": 51,
+            "teacher.check_every": 1,
             "teacher.patience": 5,
             "teacher.dev_score": "decoded",
             "teacher.decay": False,
+            "teacher.dropout": True,
         },
     }
     with_llm = {"teacher_kind": "llm"}
@@ -64,7 +67,7 @@ class C3(Method):
         teacher_kind: Literal["t5", "llm"] = "t5"
         teacher_model: str | None = None
         """A T5 with the student's vocabulary. By default, the run's own checkpoint."""
-        teacher: Training = Training(lr=3e-4, batch_size=16, epochs=10, first_check=5)
+        teacher: Training = STANDARD
         threshold: float = Field(default=4.0, ge=0, le=IDENTICAL)
         """How similar another question must be to serve as a demonstration."""
         demonstrations: NonNegativeInt = 4

@@ -30,7 +30,7 @@ def lessons(
     taught = []
     with Scorer() as scorer:
         for example, answer in zip(examples, answers, strict=True):
-            sql = next(iter(replies.queries(answer)), "")
+            sql = replies.answer(answer)
             right = bool(sql and scorer.score(example.database, example.sql, sql).em)
             method.counts["teacher_right" if right else "teacher_wrong"] += 1
             target = replace(example, sql=sql) if right else example

@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from cspbench import Example, Lesson, Method, Needs, Question, Step, Task, shuffled_batches
+from cspbench import (
+    STANDARD,
+    Example,
+    Lesson,
+    Method,
+    Needs,
+    Question,
+    Step,
+    Task,
+    shuffled_batches,
+)
 from cspbench_methods.sfnet.memory import for_student, for_teacher
 
 if TYPE_CHECKING:
@@ -33,7 +43,13 @@ class Sfnet(Method):
             "backbone.epochs": 8,
             "backbone.first_check": 6,
         },
-        "paper": {"backbone.epochs": 20, "backbone.first_check": 11, "backbone.patience": 10},
+        "paper": {
+            "teacher_epochs": 20,
+            "self_training_epochs": 15,
+            "backbone.epochs": 20,
+            "backbone.first_check": 11,
+            "backbone.patience": 10,
+        },
     }
 
     class Options(Method.Options):
@@ -43,8 +59,8 @@ class Sfnet(Method):
         """Of each task's memory, how many the teacher chooses among: the closest in schema."""
         pseudo_share: NonNegativeFloat = 0.3
         """Pseudo-labelled examples drawn each epoch, for each example that is always there."""
-        teacher_epochs: PositiveInt = 20
-        self_training_epochs: PositiveInt = 15
+        teacher_epochs: PositiveInt = STANDARD.epochs
+        self_training_epochs: PositiveInt = STANDARD.epochs
 
     class State(Method.State):
         memories: list[list[Example]] = []

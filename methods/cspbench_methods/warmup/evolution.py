@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 from rapidfuzz.distance import Levenshtein
 
 from cspbench import Database, Method, Reply, Task, UserError
+from cspbench.scoring import canonical
 from cspbench_methods import replies
 from cspbench_methods.databases import Databases, distinct_schemas
 from cspbench_methods.vectors import kmeans
 from cspbench_methods.warmup import requests
 from cspbench_methods.warmup.options import WarmupOptions
 from cspbench_methods.warmup.pairs import Pair
-from cspbench_methods.warmup.prototypes import Prototype, keywords, prototype
+from cspbench_methods.warmup.prototypes import Prototype, invents_columns, keywords, prototype
 
 if TYPE_CHECKING:
     from cspbench.backend.model import Backend
@@ -26,6 +27,11 @@ COLD_START_ROWS = 1000
 """The published streams' warm starts have more examples than this, and their cold starts fewer."""
 SHOWN_ROWS, SHOWN_QUERIES = 3, 10
 CORRECTION_TOKENS = 256
+MOST_PASSES = 5
+"""Over all schemas and prototypes. A task with one small schema needs several to fill its rows."""
+FEWEST_JOBS = 4
+"""In a round, so that one poor reply does not end the warm-up."""
+_APPROVAL = re.compile(r"(?i)\W*(correct|yes)\b(?! (query|sql))")
 _REJECTION = re.compile(r"(?i)^\W*no\b|\b(incorrect|not correct|wrong)\b")
 
 
@@ -38,20 +44,20 @@ class Evolution:
     rng: random.Random
 
     def pairs(self, wanted: int) -> Iterator[Pair]:
-        """At most one for each schema and prototype. It asks for more only while more come."""
+        """One for each schema and prototype, in turn. It asks for more only while new ones come."""
         schemas = distinct_schemas(self.task.train)
         if not schemas:
             raise UserError("warmup=llm runs queries, and the first task has no database files.")
-        jobs = list(product(schemas, self._prototypes(schemas)))
-        self.rng.shuffle(jobs)
-        made = 0
+        each = list(product(schemas, self._prototypes(schemas)))
+        jobs = self.rng.sample(each, len(each)) * MOST_PASSES
+        made: set[Pair] = set()
         while jobs:
-            size = max(wanted - made, wanted // 10, 1)
+            size = min(len(each), max(wanted - len(made), wanted // 10, FEWEST_JOBS))
             now, jobs = jobs[:size], jobs[size:]
-            if not (found := self._synthesised(now)):
+            if not (new := [pair for pair in self._synthesised(now) if pair not in made]):
                 return
-            made += len(found)
-            yield from found
+            made.update(new)
+            yield from new
 
     def _prototypes(self, schemas: list[Database]) -> list[Prototype]:
         settings, counts = self.options.evolution, self.method.counts
@@ -73,7 +79,7 @@ class Evolution:
             for database, reply in zip(chosen, self._ask(prompts), strict=True)
             for sql in replies.queries(reply)
         ]
-        evolved = [pair for pair in written if self.databases.executes(pair.database, pair.sql)]
+        evolved = [pair for pair in written if self._works(pair)]
         known |= dict.fromkeys(filter(None, map(prototype, self._centres(evolved))))
         counts["warmup_evolved_queries"] = len(written)
         counts["warmup_evolved_executable"] = len(evolved)
@@ -116,7 +122,7 @@ class Evolution:
             for (job, pair), verdict in zip(written, verdicts, strict=True)
             if (corrected := _corrected(pair, verdict))
         ]
-        working = [(job, x) for job, x in checked if self.databases.executes(x.database, x.sql)]
+        working = [(job, x) for job, x in checked if self._works(x)]
 
         nearest: dict[int, tuple[int, Pair]] = {}
         for job, pair in working:
@@ -132,6 +138,10 @@ class Evolution:
         )
         return [pair for _, pair in nearest.values()]
 
+    def _works(self, pair: Pair) -> bool:
+        database, _, sql = pair
+        return self.databases.executes(database, sql) and not invents_columns(sql, database)
+
     def _describe(self, database: Database) -> str:
         return self.databases.describe(database, rows=SHOWN_ROWS)
 
@@ -145,8 +155,10 @@ class Evolution:
 
 def _corrected(pair: Pair, verdict: Reply) -> Pair | None:
     """None if the LLM rejects the pair and has nothing better."""
-    if queries := replies.queries(verdict):
-        # A reply that quotes the faulty query gives the corrected one after it.
-        return pair._replace(sql=queries[-1])
+    if _APPROVAL.match(verdict.text):
+        return pair
+    # A reply may quote the faulty query, before or after the corrected one.
+    if others := [x for x in replies.queries(verdict) if canonical(x) != canonical(pair.sql)]:
+        return pair._replace(sql=others[-1])
     began_a_query = verdict.cut_off and "SELECT" in verdict.text
     return None if began_a_query or _REJECTION.search(verdict.text) else pair

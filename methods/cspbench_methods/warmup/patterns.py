@@ -179,13 +179,13 @@ how many {child.table} does each {parent.one} have? (Give|List) the {parent.labe
 for each {parent.one}, <show> (the|its) {parent.label} and the {child.aggregate} of its
   {child.table}
 
-7 SELECT {parent.columns:as} FROM {join} GROUP BY {key:as} ORDER BY count(*) {most} LIMIT 1
-<what> the {parent.columns} of the {parent.one} <has> the {most} {child.table}
-which {parent.one} has the {most} {child.table}? (Give|Show|List) (its|the) {parent.columns}
+7 SELECT {parent.columns:as} FROM {join} GROUP BY {key:as} ORDER BY count(*) {the_most} LIMIT 1
+<what> the {parent.columns} of the {parent.one} <has> the {the_most} {child.table}
+which {parent.one} has the {the_most} {child.table}? (Give|Show|List) (its|the) {parent.columns}
 
-5 SELECT {parent.columns:as} FROM {join} GROUP BY {key:as} HAVING count(*) {so_many}
-<show> the {parent.columns} of <all> {parent.table} <have> {so_many} {child.table}
-which {parent.table} have {so_many} {child.table}? (Give|Show|List) (their|the) {parent.columns}
+5 SELECT {parent.columns:as} FROM {join} GROUP BY {key:as} HAVING count(*) {plenty}
+<show> the {parent.columns} of <all> {parent.table} <have> {plenty} {child.table}
+which {parent.table} have {plenty} {child.table}? (Give|Show|List) (their|the) {parent.columns}
 
 1 SELECT {reference} , count(*) FROM {child.table} GROUP BY {reference}
 <show> each {reference} and the <number> {child.table} (for it|it has|)

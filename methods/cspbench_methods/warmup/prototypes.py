@@ -3,18 +3,20 @@
 import sqlglot
 from sqlglot import exp
 
+from cspbench import Database
 from cspbench.scoring.sql_text import tokens
 
 Prototype = tuple[str, ...]
 MASKS = ("TAB", "COL", "VAL")
 _NOT_KEYWORDS = {*MASKS, "(", ")", ",", "*", "."}
+_UNPARSED = sqlglot.errors.SqlglotError, RecursionError
 
 
 def prototype(sql: str) -> Prototype | None:
     """None if the query cannot be parsed."""
     try:
         masked = sqlglot.parse_one(sql, dialect="sqlite").transform(_masked).sql(dialect="sqlite")
-    except (sqlglot.errors.SqlglotError, RecursionError):
+    except _UNPARSED:
         return None
     # sqlglot writes `x NOT IN y` as `NOT x IN y`, for every query alike.
     return tuple(token[0] for token in tokens(masked.upper()))
@@ -27,6 +29,18 @@ def keywords(prototype: Prototype) -> list[str]:
         text = text.replace(operator, operator.replace(" ", ""))
     words = dict.fromkeys(word for word in text.split() if word not in _NOT_KEYWORDS)
     return [word.replace("_BY", " BY") for word in words]
+
+
+def invents_columns(sql: str, database: Database) -> bool:
+    """Such a query can still run: SQLite reads an unknown name in double quotes as a string."""
+    try:
+        tree = sqlglot.parse_one(sql, dialect="sqlite")
+    except _UNPARSED:
+        return False
+    known = {column.lower() for table in database.tables for column in table.columns}
+    known |= {alias.alias.lower() for alias in tree.find_all(exp.Alias)}
+    quoted = (x for x in tree.find_all(exp.Column) if x.this.args.get("quoted"))
+    return any(x.name.lower() not in known and not _is_double_quoted_value(x) for x in quoted)
 
 
 def _masked(node: exp.Expr) -> exp.Expr:

@@ -30,6 +30,13 @@ COMPARISONS = {
     ">=": "(at least|no less than)",
     "<=": "(at most|no more than)",
 }
+COUNTS = {
+    ">": "more than {n}",
+    ">=": "(at least {n}|{n} or more)",
+    "<": "(fewer|less) than {n}",
+    "=": "exactly {n}",
+}
+MOST = "(most|most|(largest|greatest|highest|most) number of)"
 NUMERALS = ["one", "two", "three", "four", "five"]
 
 
@@ -182,7 +189,7 @@ class TableSlots(Chooser):
         shown = self.say("(\"{y}\"|'{y}'|{y}|{y})", y=cell) if isinstance(cell, str) else cell
         if operator == "=":
             text = "(whose {x} is {y}|with (the|) {x} {y}|that have {y} as {x}|(in|of) {x} {y})"
-            if cell == shown and column.words.endswith("name"):
+            if cell == shown and column.words in ("name", f"{self.one.words} name"):
                 text = f"({text}|named {{y}}|called {{y}})"
         elif operator == "!=":
             text = "(whose {x} is not {y}|with a {x} other than {y}|that do not have {x} {y})"
@@ -290,10 +297,7 @@ class Slots(Chooser):
 
     @cached_property
     def most(self) -> Phrase:
-        return self._extreme(
-            "(most|most|(largest|greatest|highest|most) number of)",
-            "(fewest|(least|smallest) number of)",
-        )
+        return self._extreme(MOST, "(fewest|(least|smallest) number of)")
 
     @cached_property
     def commonest(self) -> Phrase:
@@ -305,14 +309,22 @@ class Slots(Chooser):
         return Phrase(str(number), self.rng.choice([str(number), NUMERALS[number - 1]]))
 
     @cached_property
+    def the_most(self) -> Phrase:
+        """With `plenty`, for joins. They lose the rows with a count of 0, so cannot find few."""
+        return Phrase("DESC", self.say(MOST))
+
+    @cached_property
+    def plenty(self) -> Phrase:
+        return self._count(self.rng.choice([">", ">="] * 3 + ["="]))
+
+    @cached_property
     def so_many(self) -> Phrase:
-        operator, text = self.rng.choice(
-            [(">", "more than {n}"), (">=", "(at least {n}|{n} or more)")] * 3
-            + [("<", "(fewer|less) than {n}"), ("=", "exactly {n}")]
-        )
+        return self._count(self.rng.choice([">", ">="] * 3 + ["=", "<"]))
+
+    def _count(self, operator: str) -> Phrase:
         number = self.rng.choice([1, 2, 2, 3, 4]) + (operator in (">=", "<"))
         shown = self.rng.choice([number, NUMERALS[number - 1]])
-        return Phrase(f"{operator} {number}", self.say(text, n=shown))
+        return Phrase(f"{operator} {number}", self.say(COUNTS[operator], n=shown))
 
     @cached_property
     def above(self) -> Phrase:

@@ -43,8 +43,8 @@ def pairs(
 def fill(pattern: Pattern, database: Database, databases: Databases, rng: random.Random) -> Pair:
     slots = Slots(database, databases, rng)
     sql = _render(pattern.sql, slots, as_sql=True)
-    question = _render(wording.choose(rng.choice(pattern.questions), rng), slots, as_sql=False)
-    return Pair(database, wording.sentence(question), sql)
+    question = wording.sentence(wording.choose(rng.choice(pattern.questions), rng))
+    return Pair(database, _render(question, slots, as_sql=False), sql)
 
 
 def _render(text: str, slots: Slots, *, as_sql: bool) -> str:

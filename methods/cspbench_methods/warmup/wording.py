@@ -23,11 +23,10 @@ def choose(text: str, rng: random.Random) -> str:
     text = re.sub(r"<\w+>", lambda name: PHRASES[name[0]], text)
     while "(" in text:
         text = _ALTERNATIVES.sub(lambda found: rng.choice(found[1].split("|")), text)
-    return text
+    return " ".join(text.split()).replace(" ,", ",")
 
 
 def sentence(text: str) -> str:
-    text = " ".join(text.split()).replace(" ,", ",")
     asks = re.match(r"(for [^,]*, )?(what|which|how)\b", text.rpartition("? ")[2])
     return text[0].upper() + text[1:] + ("?" if asks else ".")
 
