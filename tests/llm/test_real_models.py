@@ -115,7 +115,7 @@ def test_vllm_is_used_on_a_gpu_and_shut_down(monkeypatch):
         core = SimpleNamespace(shutdown=lambda: events.append("shutdown"))
         llm_engine = SimpleNamespace(engine_core=core)
 
-        def __init__(self, model, *, gpu_memory_utilization):
+        def __init__(self, model, *, gpu_memory_utilization, max_model_len):
             events.append(model)
 
         def generate(self, prompts, sampling_params, *, use_tqdm):
