@@ -72,6 +72,8 @@ def test_the_python_page(code_blocks):
     assert names["finished"].result.status == "complete"
     assert {entry.result.method for entry in names["group"].entries} == {"apex", "twice"}
     assert names["report"].passed
+    assert [job.is_open for job in names["jobs"]].count(False) == 1
+    assert r"\toprule" in names["table"]
     assert names["verdict"].ex and not names["verdict"].em
     assert names["reply"].routing.tasks
     assert {part.library for part in names["written"].parts} == {"transformers", "peft"}
