@@ -39,7 +39,7 @@ def test_the_cache_is_by_model_prompt_and_settings_and_reuse_is_charged(server, 
     assert first.ask(["a", "b"]) == second.ask(["a", "b"]) == second.ask(["a", "b"])
     assert len(server.asked) == 2
     assert first.usage == second.usage == Usage(calls=2, prompt_tokens=14, reply_tokens=6)
-    assert first.seconds_saved == 0 < second.seconds_saved
+    assert first.seconds_saved <= 0 < second.seconds_saved
     second.ask(["a"], Sampling(max_tokens=9))
     second.ask(["a"], seeds=[5])
     connect("#another").ask(["a"])

@@ -10,7 +10,6 @@ from cspbench import RunError, UserError
 from cspbench.backend.model import Backend
 from cspbench.plan import make_plan
 from cspbench.testing import toy_model
-from cspbench_methods.warmup.evolution import FEWEST_JOBS
 from cspbench_methods.warmup.prototypes import keywords, prototype
 
 PAIRS = """Certainly! Here they are:
@@ -97,10 +96,12 @@ def test_another_seed_or_method_asks_for_nothing_and_needs_no_server(server, toy
     assert first.llm_usage == second.llm_usage
 
 
-def test_the_limit_caps_the_rows_and_the_requests(server, toy_result):
+def test_the_limit_caps_the_rows_and_the_requests(server, toy_result, monkeypatch):
+    monkeypatch.setattr("cspbench_methods.warmup.evolution.FEWEST_JOBS", 1)
     server.script = script
-    result = toy_result("apex", llm=server.url, order=[0], epochs=1, limit=1)
-    assert (result.counts["warmup_kept"], result.counts["warmup_nearest"]) == (1, FEWEST_JOBS)
+    counts = toy_result("apex", llm=server.url, order=[0], epochs=1, limit=1).counts
+    assert counts["warmup_prototypes"] + counts["warmup_evolved_prototypes"] > 1
+    assert counts["warmup_kept"] == counts["warmup_nearest"] == 1
 
 
 @pytest.mark.parametrize("text", [None, "", "I cannot help with that.", "SELECT ((( FROM"])
