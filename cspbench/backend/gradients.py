@@ -1,7 +1,7 @@
-"""One forward and backward pass, replayed from a CUDA graph where there is a GPU."""
+"""A step's forward and backward pass: replayed from a CUDA graph, or on a CPU taken in parts."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from cspbench.backend.packing import Packed, Row, Shape, aligned, pack
 
 Gradients = tuple[Tensor, Sequence[Tensor | None]]
 """A loss, and its gradient for each parameter."""
+CPU_TOKENS = 1024
+"""About how many source tokens a CPU takes in one pass. More are slower, and take more memory."""
 
 
 def differentiate(loss: Tensor, parameters: Sequence[Tensor]) -> Gradients:
@@ -31,7 +33,8 @@ class PackedGradients:
     def __call__(self, rows: Sequence[Row]) -> Gradients:
         device = self._hardware.device
         if not self._hardware.graphs:
-            return self._compute(pack(rows).to(device))
+            parts = _by_length(rows) if device.type == "cpu" else [rows]
+            return reduce(_add, (self._compute(pack(part).to(device)) for part in parts))
         batch = pack(rows, self._shape)
         if self._recorded is None or batch.shape != self._shape:
             # The shape only grows, and with room to spare, so it settles within a few steps.
@@ -50,6 +53,26 @@ def _compute(
     with hardware.autocast():
         loss = network().loss(batch)
     return differentiate(loss, parameters)
+
+
+def _by_length(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    """Even parts. Attention's grid is as wide as a part's longest row, so like goes with like."""
+    total = sum(len(row.source) for row in rows)
+    count = max(1, round(total / CPU_TOKENS))
+    parts: list[list[Row]] = [[] for _ in range(count)]
+    before = 0
+    for row in sorted(rows, key=lambda row: len(row.source)):
+        parts[before * count // total].append(row)
+        before += len(row.source)
+    return filter(None, parts)
+
+
+def _add(total: Gradients, part: Gradients) -> Gradients:
+    """Which parameters a loss reaches does not depend on the rows."""
+    for held, new in zip(total[1], part[1], strict=True):
+        if held is not None and new is not None:
+            held += new
+    return total[0] + part[0], total[1]
 
 
 def _roomier(needed: Shape, old: Shape) -> Shape:

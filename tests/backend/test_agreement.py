@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from cspbench import Decoding, Lora, Prompt, Route, Training
+from cspbench.backend import gradients
 from cspbench.backend.bank import Bank
 from cspbench.backend.network import Network
 from cspbench.backend.objective import training_rows
@@ -107,6 +108,30 @@ def test_loss_and_gradients_agree_with_transformers(new_backend, examples, gated
     assert_close(ours, theirs)
     slopes = [torch.autograd.grad(loss, weights) for loss in (ours, theirs)]
     assert_close(*slopes, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [None, Lora(), Prompt(3)])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_step_in_parts_agrees_with_the_whole(
+    backend, task, random_expert, monkeypatch, kind, tokens
+):
+    monkeypatch.setattr(gradients, "CPU_TOKENS", tokens)
+    experts = [random_expert(backend, kind) for _ in range(2)] if kind else []
+    weights = [x.weights.requires_grad_() for x in experts] or list(backend.t5.parameters())
+    rows = []
+    for index, expert in enumerate(experts or [None]):
+        gates = [float(other is expert) for other in experts]
+        rows += training_rows(backend.parser, task.train[index:9:2], expert, gates)
+    passes = []
+
+    def network():
+        passes.append(Network(backend.t5, Bank(backend.t5, experts), frozen=bool(kind)))
+        return passes[-1]
+
+    in_parts = gradients.PackedGradients(network, weights, backend.runtime.hardware)(rows)
+    assert len(passes) > 1
+    whole = gradients.differentiate(network().loss(pack(rows)), weights)
+    assert_close(in_parts, whole, atol=1e-5, rtol=1e-3)
 
 
 def test_prompts_agree_with_embeddings_put_in_front(backend, examples):
