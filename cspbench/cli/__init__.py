@@ -1,5 +1,6 @@
 """The `cspbench` command: each subcommand parses, calls the library and prints."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -40,6 +41,8 @@ def use_huge_pages() -> None:
 
 def main() -> None:
     use_huge_pages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except UserError as error:

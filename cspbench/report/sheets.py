@@ -161,7 +161,7 @@ def _quote(sheet: Sheet, quoted: Sequence[Quoted]) -> None:
 
 def _difference_sheet(differences: Differences, view: View) -> Sheet:
     baseline, order = differences.baseline, labels.order(differences.baseline.setup)
-    title = f"Less {baseline.label}: {labels.conditions(baseline.setup)}"
+    title = f"Difference from {baseline.label}: {labels.conditions(baseline.setup)}"
     sheet = Sheet(printable(title), [order], list(METRICS.values()), notes=[COVERS])
     for row, found in differences.rows:
         cells = [
