@@ -13,7 +13,9 @@ AXES = list(torch.eye(5))
 
 
 def test_it_routes_to_the_right_task_and_forgets_less_than_sft(toy_result):
-    apex, sft = toy_result("apex", options={"routing": "select"}), toy_result("sft")
+    # Like sft, with no warm-up: the toy model is too small to hold that SQL as well.
+    apex = toy_result("apex", options={"routing": "select", "warmup": "none"})
+    sft = toy_result("sft")
     assert [rates.right_task for rates in apex.routing] == [100] * 3
     assert [rates.selected_seen for rates in apex.routing] == [100] * 3
     assert apex.metrics["ex"].bwt == 0
