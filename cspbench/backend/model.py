@@ -122,20 +122,14 @@ class Backend:
             return self.parameters(), asdict(trained)
 
         # Most methods begin with the same plain fine-tune, so that one is shared between runs.
-        plain = not (sampler or penalty or loss or expert) and not any(
-            isinstance(example, Lesson) for example in examples
-        )
+        plain = not (sampler or penalty or loss or expert) and _is_plain(lane)
         if plain and self.fingerprint() == self.pretrained_fingerprint:
-            rows = [[(row.input, row.sql) for row in split] for split in (examples, dev)]
             free = [x.requires_grad for x in self.parameters().values()]
-            decodes = settings.dev_score == "decoded"
-            decoding = self.runtime.options.decoding.model_dump() if decodes else None
-            how = settings.model_dump(), decoding, epochs, seed
+            rows, how = self._lesson(lane, seed)
             key = self.runtime.key("train", self._identity(), rows, free, how)
             weights, summary = self.runtime.shelf.fetch(key, work)
             self.load(weights)
-            for row in (*examples, *dev):
-                self.parser.source(row.input)  # Counts it if it is too long.
+            self._count_long_inputs(lane)
         else:
             _, summary = work()
         self.runtime.tally.count(summary["steps"], parameters)
@@ -172,6 +166,7 @@ class Backend:
         if len({(expert.kind, expert.over) for expert in experts}) != 1:
             raise ValueError("Experts that are trained together must be of one kind.")
         settings = settings or self.runtime.options.expert
+        seeds = [self.runtime.next_seed("expert batches") for _ in experts]
         lanes = [
             Lane(
                 [expert.weights],
@@ -179,16 +174,32 @@ class Backend:
                 own_dev,
                 settings,
                 self.runtime.epochs(settings, has_dev=bool(own_dev)),
-                random.Random(self.runtime.next_seed("expert batches")),
+                random.Random(own_seed),
             )
-            for expert, own, own_dev in zip(experts, examples, dev, strict=True)
+            for expert, own, own_dev, own_seed in zip(experts, examples, dev, seeds, strict=True)
         ]
         objective = Objective(self.parser, lanes, experts, frozen=True, penalty=penalty)
         seed = self.runtime.next_seed("expert training")
-        results = self._fit(lanes, experts, objective, seed, "expert")
-        for lane in lanes:
-            self.runtime.tally.count(lane.steps, lane.parameters)
-        return results
+
+        def work() -> Work:
+            results = self._fit(lanes, experts, objective, seed, "expert")
+            weights = {str(index): expert.weights for index, expert in enumerate(experts)}
+            return weights, [asdict(trained) for trained in results]
+
+        # Runs that differ only in how they route train the same experts.
+        if not penalty and all(map(_is_plain, lanes)):
+            lessons = list(map(self._lesson, lanes, seeds))
+            starts = list(map(_content, experts))
+            key = self.runtime.key("train experts", self._identity(), starts, lessons, seed)
+            weights, summaries = self.runtime.shelf.fetch(key, work)
+            for index, (expert, lane) in enumerate(zip(experts, lanes, strict=True)):
+                expert.weights.copy_(weights[str(index)])
+                self._count_long_inputs(lane, expert)
+        else:
+            _, summaries = work()
+        for lane, summary in zip(lanes, summaries, strict=True):
+            self.runtime.tally.count(summary["steps"], lane.parameters)
+        return [Trained(**summary) for summary in summaries]
 
     def minimise(self, losses: Iterable[Tensor], rates: Mapping[Tensor, float]) -> None:
         """One Adam step for each loss, on small tensors of the method's own, such as keys."""
@@ -288,15 +299,24 @@ class Backend:
         self.t5.eval()
         return results
 
+    def _lesson(self, lane: Lane, seed: int) -> tuple[object, object]:
+        """What a lane learns from, and how, for a cache key."""
+        rows = [[(row.input, row.sql) for row in split] for split in (lane.examples, lane.dev)]
+        decodes = lane.settings.dev_score == "decoded"
+        decoding = self.runtime.options.decoding.model_dump() if decodes else None
+        return rows, (lane.settings.model_dump(), decoding, lane.epochs, seed)
+
+    def _count_long_inputs(self, lane: Lane, expert: Expert | None = None) -> None:
+        """Training counts them, but reused work was not trained here."""
+        for row in (*lane.examples, *lane.dev):
+            self.parser.source(row.input, expert)
+
     def _identity(self) -> tuple[str, ...]:
         config = self.t5.config.to_json_string()  # It has the version of transformers too.
         return self.name, config, self.parser.codec.identity, self.fingerprint()
 
     def _keys(self, asks: Sequence[Ask], *how: object) -> list[str]:
-        @cache
-        def content(expert: Expert) -> str:
-            below = [content(frozen) for frozen in expert.over]
-            return digest(repr(expert.kind), fingerprint({"": expert.weights}), below)
+        content = cache(_content)
 
         def way(route: Route | None) -> object:
             return route and ([content(x) for x in route.experts], route.weights, route.exact)
@@ -306,6 +326,15 @@ class Backend:
 
     def _rows_of(self, vectors: list[Tensor]) -> Tensor:
         return torch.stack(vectors) if vectors else torch.empty(0, self.t5.config.d_model)
+
+
+def _is_plain(lane: Lane) -> bool:
+    return not any(isinstance(example, Lesson) for example in lane.examples)
+
+
+def _content(expert: Expert) -> str:
+    below = [_content(frozen) for frozen in expert.over]
+    return digest(repr(expert.kind), fingerprint({"": expert.weights}), below)
 
 
 def _one_each(routes: Routes, count: int) -> list[Route | None]:

@@ -141,6 +141,32 @@ def test_the_first_fine_tune_is_shared_only_when_everything_is_the_same(
     assert len({first, *others}) == len(stored()) == 4
 
 
+def test_experts_are_shared_only_when_everything_is_the_same(new_backend, task, tmp_path):
+    def trained(rows=task.train, settings=SETTINGS, alpha=16, start=0.0, backbone=0.0):
+        backend = new_backend(max_input_tokens=8)
+        backend.runtime.shelf = Shelf(tmp_path / "work")
+        backend.t5.shared.weight.data += backbone
+        expert = backend.new_expert(Lora(alpha=alpha))
+        expert.weights.add_(start)
+        outcome = backend.train_expert(expert, rows, settings=settings)
+        bill = backend.runtime.tally.steps, len(backend.runtime.truncated)
+        return expert.weights.numpy().tobytes(), outcome, bill
+
+    def stored():
+        return len(list((tmp_path / "work").glob("*.safetensors")))
+
+    first = trained()
+    assert trained() == first and stored() == 1
+    others = [
+        trained(rows=task.train[1:]),
+        trained(settings=SETTINGS.but(lr=1e-3)),
+        trained(alpha=8),
+        trained(start=0.01),
+        trained(backbone=0.01),
+    ]
+    assert len({first, *others}) == stored() == 6
+
+
 def test_reused_work_is_charged_what_it_cost(tmp_path, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])

@@ -58,6 +58,7 @@ class Benchmark:
     def train_experts(self):
         rows = self.sample(list(self.tasks[0].train))
         settings, backend = self.options.expert.but(epochs=1), self.backend()
+        backend.runtime.shelf = Shelf(None)
         vectors = backend.features([row.input for row in rows])
         centres, _ = kmeans(vectors, EXPERTS_PER_TASK)
         clusters = by_nearest(rows, vectors, centres)
