@@ -55,9 +55,11 @@ class Checker:
                 if not (outcome := self._watched_step(trial, learner, position)):
                     return
                 self._first.append(outcome)
-                if places := differences(before, outside_state(learner.method, attributes)):
-                    advice = "which resuming would lose. Keep it in self.state."
-                    self._note(Rule.STATE, f"The run changed {places[0]}, {advice}")
+                for owner, now in outside_state(learner.method, attributes).items():
+                    # A module that the run imports is watched from then on.
+                    if places := differences(before.setdefault(owner, now), now):
+                        advice = "which resuming would lose. Keep it in self.state."
+                        self._note(Rule.STATE, f"The run changed {places[0]}, {advice}")
         except AttributeError as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             if frame.f_code not in _GUARDS:

@@ -29,17 +29,18 @@ def state_of(method: Method) -> Contents:
     return _describe({"self.backend": method.backend, **_attributes("self.state", method.state)})
 
 
-def outside_state(method: Method, backend_attributes: Collection[str]) -> Contents:
-    """All else that the method's code can change: itself, its classes and its modules."""
+def outside_state(method: Method, backend_attributes: Collection[str]) -> dict[str, Contents]:
+    """All else that the method's code can change: itself and its classes, and each module."""
     modules = _own_modules(type(method))
-    places = _attributes("self", method, _RESTORED)
-    places |= _attributes("self.backend", method.backend, backend_attributes)
-    places |= {base.__name__: base for base in type(method).__mro__}
+    own = _attributes("self", method, _RESTORED)
+    own |= _attributes("self.backend", method.backend, backend_attributes)
+    places = {"": own | {base.__name__: base for base in type(method).__mro__}}
     for name in modules:
         # A file's module has a hash for a name, which would tell the user nothing.
         label = inspect.getmodulename(getattr(sys.modules[name], "__file__", None) or "")
-        places |= _attributes(name if label in (None, "__init__") else label, sys.modules[name])
-    return _describe(places, modules)
+        owner = name if label in (None, "__init__") else label
+        places[name] = _attributes(owner, sys.modules[name])
+    return {name: _describe(held, modules) for name, held in places.items()}
 
 
 def differences(before: Contents, after: Contents) -> list[str]:

@@ -1,6 +1,7 @@
 """Each method here breaks one rule, and `check` must name that one."""
 
 import random
+from importlib import import_module
 from textwrap import dedent
 
 import pytest
@@ -190,6 +191,26 @@ def test_the_command_finds_what_differs_between_processes(toy, cli, tmp_path, mo
     assert f"BROKEN  {Rule.SEED.value}\n        Two runs differ in self.state.bucket" in out
     assert f"skipped {Rule.RESUME.value}" in out
     assert f"ok      {Rule.STATE.value}" in out
+
+
+@pytest.mark.parametrize(("body", "broken"), [("pass", []), ("SEEN.append(1)", [Rule.STATE])])
+def test_a_module_that_the_run_imports_is_watched_but_is_no_fault(
+    toy, tmp_path, monkeypatch, body, broken
+):
+    name = f"lazy_{len(broken)}"
+    source = """
+        from cspbench import Method
+
+        class Lazy(Method):
+            def learn(self, task):
+                from . import helper
+                helper.call()
+    """
+    (package := tmp_path / name).mkdir()
+    (package / "__init__.py").write_text(dedent(source))
+    (package / "helper.py").write_text(f"SEEN = []\ndef call():\n    {body}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert list(check(import_module(name).Lazy).broken) == broken
 
 
 def test_an_unknown_method_or_option_is_the_users_mistake(toy, cli):
