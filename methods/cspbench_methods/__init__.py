@@ -11,6 +11,7 @@ from cspbench_methods.l2p import L2p
 from cspbench_methods.oracle import Oracle
 from cspbench_methods.peft import Peft, RandomPet
 from cspbench_methods.progprompt import Progprompt
+from cspbench_methods.schema_experts import SchemaExperts
 from cspbench_methods.sfnet import Sfnet
 from cspbench_methods.sft import Sft
 from cspbench_methods.soup import Soup
@@ -20,6 +21,7 @@ from cspbench_methods.zero_shot import ZeroShot
 @hookimpl
 def cspbench_methods() -> list[type[Method]]:
     return [
+        SchemaExperts,
         Apex,
         Sft,
         Oracle,

@@ -1,0 +1,90 @@
+"""Our own method. docs/schema-experts.md has its results and ablations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from cspbench import Expert, Lora, Method, Prediction, Question, Route, Routing, Task
+from cspbench_methods.schema_experts import merging, routing, signatures
+from cspbench_methods.warmup import PAPER_WARMUP, WarmupOptions, synthesise
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LINEAR_LAYERS = ("q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo")
+"""Of both T5 families."""
+
+
+class SchemaExperts(Method):
+    """One expert for each task, grown from an earlier one and chosen by the schema."""
+
+    recipes = {"paper": PAPER_WARMUP}
+    always_shown = ("warmup",)
+
+    class Options(WarmupOptions):
+        warmup: Literal["llm", "templates", "none"] = "templates"
+        layers: Literal["all", "qv"] = "all"
+        rank: PositiveInt = 16
+        alpha: PositiveFloat = 16
+        first: bool = False
+        start: Literal["earlier", "fresh"] = "earlier"
+        router: routing.Router = "both"
+        unseen: routing.Unseen = "fuse"
+        max_experts: PositiveInt = 16
+
+    class State(Method.State):
+        experts: list[Expert] = []
+        """Oldest first."""
+        signatures: list[Tensor] = []
+        tasks: list[list[int]] = []
+        """Which tasks each expert learned. It is reported, and plays no part in routing."""
+
+    options: Options
+    state: State
+
+    def learn(self, task: Task) -> None:
+        backend, options, state = self.backend, self.options, self.state
+        signature = signatures.of(task.train)
+        if state.experts and options.start == "earlier":
+            expert = state.experts[routing.latest_alike(signature, state.signatures)].copy()
+        else:
+            layers = LINEAR_LAYERS if options.layers == "all" else ("q", "v")
+            expert = backend.new_expert(Lora(options.rank, options.alpha, layers))
+
+        if task.position == 0:
+            backend.train(task.train + synthesise(self, task), task.dev)
+        if task.position > 0 or options.first:
+            backend.train_expert(expert, task.train, task.dev)
+
+        state.experts.append(expert)
+        state.signatures.append(signature)
+        state.tasks.append([task.position])
+        if len(state.experts) > options.max_experts:
+            self._merge_closest()
+
+    def predict(self, questions: Sequence[Question]) -> list[Prediction]:
+        options, state = self.options, self.state
+        choices = routing.choose(questions, state.signatures, options.router, options.unseen)
+        routes = [
+            Route(tuple(state.experts[i] for i in choice.experts), tuple(choice.weights))
+            for choice in choices
+        ]
+        return [
+            Prediction(sql, Routing([state.tasks[i][-1] for i in experts], weights, seen, known))
+            for sql, (experts, weights, seen, known) in zip(
+                self.backend.generate(questions, routes), choices, strict=True
+            )
+        ]
+
+    def _merge_closest(self) -> None:
+        state = self.state
+        older, newer = merging.closest(self.backend, state.experts)
+        pair = state.experts[older], state.experts[newer]
+        shares = len(state.tasks[older]), len(state.tasks[newer])
+        state.experts[newer] = merging.mean(self.backend, pair, shares)
+        state.signatures[newer] = state.signatures[older] + state.signatures[newer]
+        state.tasks[newer] = sorted(state.tasks[older] + state.tasks[newer])
+        del state.experts[older], state.signatures[older], state.tasks[older]

@@ -1,0 +1,95 @@
+"""Chooses experts by their signatures: by the schema where that tells them apart, else by the
+question."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from cspbench import Question
+from cspbench_methods.schema_experts import signatures
+from cspbench_methods.schema_experts.signatures import (
+    COLUMNS,
+    QUESTION_WORDS,
+    SCHEMA_WORDS,
+    SCHEMAS,
+)
+from cspbench_methods.vectors import unit
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Router = Literal["both", "schema", "question"]
+Unseen = Literal["fuse", "latest"]
+
+SEEN = 0.5
+"""A schema has been seen if one expert knows more than this share of its columns."""
+SHARED = 0.25
+"""Experts are rivals if they have more than this share of their schemas in common."""
+ALIKE = 0.25
+"""An expert is alike if its likeness is at least this share of the best."""
+SMOOTHING = 0.3
+
+
+class Choice(NamedTuple):
+    experts: list[int]
+    weights: list[float]
+    seen: bool
+    known: float
+    """The largest share of the schema's columns that one expert has seen."""
+
+
+def choose(
+    questions: Sequence[Question], pool: Sequence[Tensor], router: Router, unseen: Unseen
+) -> list[Choice]:
+    import torch
+
+    stacked = torch.stack(list(pool))
+    columns, vocabularies = stacked[:, COLUMNS].sign(), unit(stacked[:, SCHEMA_WORDS])
+    rivals = _rivals(stacked[:, SCHEMAS].sign())
+    wording = _log_probabilities(stacked[:, QUESTION_WORDS])
+
+    def choice(asked: list[Tensor]) -> Choice:
+        shares = columns[:, asked[COLUMNS]].mean(1).nan_to_num()
+        known = float(shares.max())
+        best, fit = shares == known, wording[:, asked[QUESTION_WORDS]].sum(1)
+        if router == "question":
+            return Choice([int(fit.argmax())], [1.0], True, known)
+        if known > SEEN and router == "schema":
+            return Choice([int(best.nonzero()[-1])], [1.0], True, known)
+        if known > SEEN:
+            fit[~(best | rivals[best].any(0))] = -torch.inf
+            return Choice([int(fit.argmax())], [1.0], True, known)
+        alike = _alike(vocabularies[:, asked[SCHEMA_WORDS]].sum(1))
+        if unseen == "latest":
+            alike = alike[:1]
+        return Choice(alike, [1 / len(alike)] * len(alike), False, known)
+
+    return [choice(signatures.buckets(question)) for question in questions]
+
+
+def latest_alike(signature: Tensor, pool: Sequence[Tensor]) -> int:
+    import torch
+
+    return _alike(unit(torch.stack(list(pool))[:, SCHEMA_WORDS]) @ signature[SCHEMA_WORDS])[0]
+
+
+def _alike(likeness: Tensor) -> list[int]:
+    """The experts whose schemas use words like these, latest first."""
+    return (likeness >= ALIKE * likeness.max()).nonzero().flatten().flip(0).tolist()
+
+
+def _rivals(schemas: Tensor) -> Tensor:
+    """[expert, expert]: whether each has seen many of the other's schemas.
+
+    It is then chance that only one of them has met some schema, so that must not decide.
+    """
+    many = schemas @ schemas.T > SHARED * schemas.sum(1)
+    return many & many.T
+
+
+def _log_probabilities(counts: Tensor) -> Tensor:
+    """Naive Bayes, in which a word that no expert has met counts for nothing."""
+    met = counts.sum(0) > 0
+    smoothed = counts + SMOOTHING * met
+    return (smoothed / smoothed.sum(1, keepdim=True)).log().where(met, 0.0)

@@ -1,0 +1,144 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from cspbench import Lora, Question
+from cspbench.database import Database, Table
+from cspbench.testing import toy_model
+from cspbench_methods.schema_experts import merging, routing, signatures
+
+NO_WARMUP = {"warmup": "none"}
+
+
+def ask(schema, text="how many are there"):
+    """A question on a schema written as `table: column column; table: column`."""
+    parts = (table.split(":") for table in schema.split(";"))
+    tables = [Table(name.strip(), tuple(columns.split()), ()) for name, columns in parts]
+    database = Database("db", tuple(tables))
+    return Question(text=text, input=database.input_for(text), database=database)
+
+
+def choice(question, tasks, router="both", unseen="fuse"):
+    return routing.choose([question], list(map(signatures.of, tasks)), router, unseen)[0]
+
+
+SHOP = "shop: shop_id name city; sale: sale_id shop_id price"
+SCHOOL = "school: school_id name town; pupil: pupil_id school_id age"
+CLUB = "club: club_id name; member: member_id club_id name"
+SHEET = "data: year winner score"
+
+
+def test_a_seen_schema_beats_familiar_wording():
+    tasks = [[ask(SHOP, "list every one")], [ask(SCHOOL, "count them all")]]
+    question = ask(SHOP, "count them all")
+    assert choice(question, tasks) == ([0], [1.0], True, 1.0)
+    assert choice(question, tasks, router="question").experts == [1]
+
+
+def test_only_the_content_of_a_schema_counts():
+    question = ask(SHOP)
+    renamed = replace(question, database=replace(question.database, id="school"))
+    reordered = ask("SALE: price shop_id sale_id; Shop: city name shop_id")
+    for same in (renamed, reordered):
+        assert torch.equal(signatures.of([same]), signatures.of([question]))
+
+
+def test_a_schema_that_gained_a_column_is_still_seen():
+    found = choice(ask(SHOP + " tax"), [[ask(SHOP)], [ask(SCHOOL)]])
+    assert found == ([0], [1.0], True, pytest.approx(6 / 7))
+
+
+def test_the_question_decides_between_tasks_that_share_schemas():
+    counting = [ask(x, "how many are there") for x in (SHOP, SCHOOL, CLUB)]
+    sorting = [ask(x, "sort them by size") for x in (SHOP, SCHOOL)]
+    tasks = [counting, sorting, [ask(SHEET, "sort them by size")]]
+    assert choice(ask(SHOP, "how many shops"), tasks).experts == [0]
+    assert choice(ask(SHOP, "sort the shops"), tasks).experts == [1]
+    assert choice(ask(SHOP, "how many shops"), tasks, router="schema").experts == [1]
+    # Only the first task met this schema, but the two share the rest.
+    assert choice(ask(CLUB, "sort the clubs"), tasks).experts == [1]
+
+
+def test_an_unseen_schema_goes_to_the_experts_of_like_schemas():
+    tasks = [[ask(SHOP)], [ask(SCHOOL)], [ask(SHEET)]]
+    assert choice(ask(CLUB), tasks) == ([1, 0], [0.5, 0.5], False, 0.0)
+    assert choice(ask(CLUB), tasks, unseen="latest").experts == [1]
+    assert choice(ask("data: team points"), tasks).experts == [2]
+
+
+@pytest.mark.parametrize("question", [ask("区:名前", "。"), ask("empty:", ""), ask("t: \udc80")])
+def test_a_question_like_nothing_else_still_gets_an_expert(question):
+    found = choice(question, [[ask(SHOP, "?")], [ask(SCHOOL, "")]])
+    assert not found.seen and sum(found.weights) == 1
+
+
+def test_it_learns_contradictory_tasks_and_forgets_nothing(toy_result):
+    ours, sft = toy_result("schema-experts", options=NO_WARMUP), toy_result("sft")
+    assert [rates.right_task for rates in ours.routing] == [100] * 3
+    assert ours.metrics["ex"].bwt == 0
+    assert ours.metrics["ex"].acc_a > sft.metrics["ex"].acc_a + 25
+    assert ours.cost.stored_examples == 0 and not any(ours.needs.values())
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_expert_is_on_every_linear_layer(toy_steps, gated):
+    model = str(toy_model(gated=gated))
+    method = next(toy_steps("schema-experts", model=model, epochs=1, options=NO_WARMUP))
+    sites = {name.rpartition(".")[0] for name in method.backend.tensors(method.state.experts[0])}
+    modules = method.backend.t5.named_modules()
+    assert sites == {name for name, x in modules if isinstance(x, torch.nn.Linear)} - {"lm_head"}
+
+
+@pytest.mark.parametrize("start", ["earlier", "fresh"])
+def test_an_expert_starts_from_an_earlier_one_which_never_changes(toy_steps, start):
+    before = []
+    for method in toy_steps("schema-experts", epochs=1, options=NO_WARMUP | {"start": start}):
+        now = [expert.weights.clone() for expert in method.state.experts]
+        assert len(now) == len(before) + 1 and all(map(torch.equal, before, now))
+        before = now
+    assert (torch.cosine_similarity(now[1], now[2], dim=0) > 0.5) == (start == "earlier")
+
+
+def test_a_full_pool_merges_and_still_knows_every_schema(toy_steps):
+    options = NO_WARMUP | {"max_experts": 2}
+    *_, full = toy_steps("schema-experts", epochs=1, options=NO_WARMUP)
+    *_, capped = toy_steps("schema-experts", epochs=1, options=options)
+    assert len(capped.state.experts) == 2
+    assert sorted(task for tasks in capped.state.tasks for task in tasks) == [0, 1, 2]
+    for tasks, signature in zip(capped.state.tasks, capped.state.signatures, strict=True):
+        assert torch.equal(signature, sum(full.state.signatures[task] for task in tasks))
+
+
+@pytest.fixture
+def backend(toy_steps):
+    return next(toy_steps("sft", epochs=1)).backend
+
+
+def random_expert(backend, seed, rank=4):
+    expert = backend.new_expert(Lora(rank, targets=("q", "wi")))
+    expert.weights.normal_(generator=torch.Generator().manual_seed(seed))
+    return expert
+
+
+def updates(backend, expert):
+    tensors = list(backend.tensors(expert).values())
+    return [down.T @ up for down, up in zip(tensors[::2], tensors[1::2], strict=True)]
+
+
+@pytest.mark.parametrize("rank", [4, 100])
+def test_a_merge_is_the_best_of_its_rank(backend, rank):
+    one, other = (random_expert(backend, seed, rank) for seed in (0, 1))
+    merged = merging.mean(backend, [one, other], [3, 1])
+    for a, b, found in zip(*(updates(backend, x) for x in (one, other, merged)), strict=True):
+        left, values, right = torch.linalg.svd(0.75 * a + 0.25 * b, full_matrices=False)
+        assert_close(found, left[:, :rank] * values[:rank] @ right[:rank], atol=1e-3, rtol=1e-3)
+
+
+def test_experts_are_close_by_their_updates_and_not_their_factors(backend):
+    one, other = random_expert(backend, 0), random_expert(backend, 1)
+    negated, nudged = one.copy(), other.copy()
+    negated.weights.neg_()
+    nudged.weights.add_(0.1)
+    assert merging.closest(backend, [other, one, nudged, negated]) == (1, 3)
