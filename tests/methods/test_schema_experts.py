@@ -20,7 +20,7 @@ def ask(schema, text="how many are there"):
     return Question(text=text, input=database.input_for(text), database=database)
 
 
-def choice(question, tasks, router="both", unseen="fuse"):
+def choice(question, tasks, router="both", unseen="alike"):
     return routing.choose([question], list(map(signatures.of, tasks)), router, unseen)[0]
 
 
@@ -33,8 +33,8 @@ SHEET = "data: year winner score"
 def test_a_seen_schema_beats_familiar_wording():
     tasks = [[ask(SHOP, "list every one")], [ask(SCHOOL, "count them all")]]
     question = ask(SHOP, "count them all")
-    assert choice(question, tasks) == ([0], [1.0], True, 1.0)
-    assert choice(question, tasks, router="question").experts == [1]
+    assert choice(question, tasks) == (0, 1.0)
+    assert choice(question, tasks, router="question").expert == 1
 
 
 def test_only_the_content_of_a_schema_counts():
@@ -47,31 +47,31 @@ def test_only_the_content_of_a_schema_counts():
 
 def test_a_schema_that_gained_a_column_is_still_seen():
     found = choice(ask(SHOP + " tax"), [[ask(SHOP)], [ask(SCHOOL)]])
-    assert found == ([0], [1.0], True, pytest.approx(6 / 7))
+    assert found == (0, pytest.approx(6 / 7))
 
 
 def test_the_question_decides_between_tasks_that_share_schemas():
     counting = [ask(x, "how many are there") for x in (SHOP, SCHOOL, CLUB)]
     sorting = [ask(x, "sort them by size") for x in (SHOP, SCHOOL)]
     tasks = [counting, sorting, [ask(SHEET, "sort them by size")]]
-    assert choice(ask(SHOP, "how many shops"), tasks).experts == [0]
-    assert choice(ask(SHOP, "sort the shops"), tasks).experts == [1]
-    assert choice(ask(SHOP, "how many shops"), tasks, router="schema").experts == [1]
+    assert choice(ask(SHOP, "how many shops"), tasks).expert == 0
+    assert choice(ask(SHOP, "sort the shops"), tasks).expert == 1
+    assert choice(ask(SHOP, "how many shops"), tasks, router="schema").expert == 1
     # Only the first task met this schema, but the two share the rest.
-    assert choice(ask(CLUB, "sort the clubs"), tasks).experts == [1]
+    assert choice(ask(CLUB, "sort the clubs"), tasks).expert == 1
 
 
-def test_an_unseen_schema_goes_to_the_experts_of_like_schemas():
+def test_an_unseen_schema_goes_to_the_latest_expert_of_like_schemas():
     tasks = [[ask(SHOP)], [ask(SCHOOL)], [ask(SHEET)]]
-    assert choice(ask(CLUB), tasks) == ([1, 0], [0.5, 0.5], False, 0.0)
-    assert choice(ask(CLUB), tasks, unseen="latest").experts == [1]
-    assert choice(ask("data: team points"), tasks).experts == [2]
+    assert choice(ask(CLUB), tasks) == (1, 0.0)
+    assert choice(ask(CLUB), tasks, unseen="backbone").expert == 0
+    assert choice(ask("data: team points"), tasks).expert == 2
 
 
 @pytest.mark.parametrize("question", [ask("区:名前", "。"), ask("empty:", ""), ask("t: \udc80")])
-def test_a_question_like_nothing_else_still_gets_an_expert(question):
+def test_a_question_like_nothing_else_gets_the_latest_expert(question):
     found = choice(question, [[ask(SHOP, "?")], [ask(SCHOOL, "")]])
-    assert not found.seen and sum(found.weights) == 1
+    assert found == (1, 0.0)
 
 
 def test_it_learns_contradictory_tasks_and_forgets_nothing(toy_result):
@@ -106,7 +106,7 @@ def test_a_full_pool_merges_and_still_knows_every_schema(toy_steps):
     *_, full = toy_steps("schema-experts", epochs=1, options=NO_WARMUP)
     *_, capped = toy_steps("schema-experts", epochs=1, options=options)
     assert len(capped.state.experts) == 2
-    assert sorted(task for tasks in capped.state.tasks for task in tasks) == [0, 1, 2]
+    assert capped.state.tasks == [[0], [1, 2]]
     for tasks, signature in zip(capped.state.tasks, capped.state.signatures, strict=True):
         assert torch.equal(signature, sum(full.state.signatures[task] for task in tasks))
 

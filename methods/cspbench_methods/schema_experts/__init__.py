@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from cspbench import Expert, Lora, Method, Prediction, Question, Route, Routing, Task
+from cspbench import Expert, Lora, Method, Prediction, Question, Routing, Task
 from cspbench_methods.schema_experts import merging, routing, signatures
 from cspbench_methods.warmup import PAPER_WARMUP, WarmupOptions, synthesise
 
@@ -29,15 +29,14 @@ class SchemaExperts(Method):
         layers: Literal["all", "qv"] = "all"
         rank: PositiveInt = 16
         alpha: PositiveFloat = 16
-        first: bool = False
         start: Literal["earlier", "fresh"] = "earlier"
         router: routing.Router = "both"
-        unseen: routing.Unseen = "fuse"
-        max_experts: PositiveInt = 16
+        unseen: routing.Unseen = "alike"
+        max_experts: int = Field(default=16, ge=2)
 
     class State(Method.State):
         experts: list[Expert] = []
-        """Oldest first."""
+        """Oldest first. The backbone learns the first task, whose expert stays empty."""
         signatures: list[Tensor] = []
         tasks: list[list[int]] = []
         """Which tasks each expert learned. It is reported, and plays no part in routing."""
@@ -49,14 +48,14 @@ class SchemaExperts(Method):
         backend, options, state = self.backend, self.options, self.state
         signature = signatures.of(task.train)
         if state.experts and options.start == "earlier":
-            expert = state.experts[routing.latest_alike(signature, state.signatures)].copy()
+            expert = state.experts[routing.parent(signature, state.signatures)].copy()
         else:
             layers = LINEAR_LAYERS if options.layers == "all" else ("q", "v")
             expert = backend.new_expert(Lora(options.rank, options.alpha, layers))
 
         if task.position == 0:
             backend.train(task.train + synthesise(self, task), task.dev)
-        if task.position > 0 or options.first:
+        else:
             backend.train_expert(expert, task.train, task.dev)
 
         state.experts.append(expert)
@@ -68,20 +67,16 @@ class SchemaExperts(Method):
     def predict(self, questions: Sequence[Question]) -> list[Prediction]:
         options, state = self.options, self.state
         choices = routing.choose(questions, state.signatures, options.router, options.unseen)
-        routes = [
-            Route(tuple(state.experts[i] for i in choice.experts), tuple(choice.weights))
-            for choice in choices
-        ]
+        queries = self.backend.generate(questions, [state.experts[x.expert] for x in choices])
         return [
-            Prediction(sql, Routing([state.tasks[i][-1] for i in experts], weights, seen, known))
-            for sql, (experts, weights, seen, known) in zip(
-                self.backend.generate(questions, routes), choices, strict=True
-            )
+            Prediction(sql, Routing(state.tasks[expert][-1:], [1.0], True, known))
+            for sql, (expert, known) in zip(queries, choices, strict=True)
         ]
 
     def _merge_closest(self) -> None:
         state = self.state
-        older, newer = merging.closest(self.backend, state.experts)
+        # The empty expert is close to every other, and would only dilute it.
+        older, newer = (1 + index for index in merging.closest(self.backend, state.experts[1:]))
         pair = state.experts[older], state.experts[newer]
         shares = len(state.tasks[older]), len(state.tasks[newer])
         state.experts[newer] = merging.mean(self.backend, pair, shares)

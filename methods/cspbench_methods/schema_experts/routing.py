@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Router = Literal["both", "schema", "question"]
-Unseen = Literal["fuse", "latest"]
+Unseen = Literal["alike", "backbone"]
 
 SEEN = 0.5
 """A schema has been seen if one expert knows more than this share of its columns."""
@@ -32,9 +32,7 @@ SMOOTHING = 0.3
 
 
 class Choice(NamedTuple):
-    experts: list[int]
-    weights: list[float]
-    seen: bool
+    expert: int
     known: float
     """The largest share of the schema's columns that one expert has seen."""
 
@@ -52,31 +50,36 @@ def choose(
     def choice(asked: list[Tensor]) -> Choice:
         shares = columns[:, asked[COLUMNS]].mean(1).nan_to_num()
         known = float(shares.max())
-        best, fit = shares == known, wording[:, asked[QUESTION_WORDS]].sum(1)
+        best = shares == known
+        fit = wording[:, asked[QUESTION_WORDS]].sum(1)
         if router == "question":
-            return Choice([int(fit.argmax())], [1.0], True, known)
-        if known > SEEN and router == "schema":
-            return Choice([int(best.nonzero()[-1])], [1.0], True, known)
-        if known > SEEN:
-            fit[~(best | rivals[best].any(0))] = -torch.inf
-            return Choice([int(fit.argmax())], [1.0], True, known)
-        alike = _alike(vocabularies[:, asked[SCHEMA_WORDS]].sum(1))
-        if unseen == "latest":
-            alike = alike[:1]
-        return Choice(alike, [1 / len(alike)] * len(alike), False, known)
+            expert = int(fit.argmax())
+        elif known <= SEEN:
+            likeness = vocabularies[:, asked[SCHEMA_WORDS]].sum(1)
+            expert = _latest_alike(likeness) if unseen == "alike" else 0
+        elif router == "schema":
+            expert = _latest(best)
+        else:
+            expert = int(fit.where(best | rivals[best].any(0), -torch.inf).argmax())
+        return Choice(expert, known)
 
     return [choice(signatures.buckets(question)) for question in questions]
 
 
-def latest_alike(signature: Tensor, pool: Sequence[Tensor]) -> int:
+def parent(signature: Tensor, pool: Sequence[Tensor]) -> int:
+    """The expert that a new task's should start from."""
     import torch
 
-    return _alike(unit(torch.stack(list(pool))[:, SCHEMA_WORDS]) @ signature[SCHEMA_WORDS])[0]
+    return _latest_alike(unit(torch.stack(list(pool))[:, SCHEMA_WORDS]) @ signature[SCHEMA_WORDS])
 
 
-def _alike(likeness: Tensor) -> list[int]:
-    """The experts whose schemas use words like these, latest first."""
-    return (likeness >= ALIKE * likeness.max()).nonzero().flatten().flip(0).tolist()
+def _latest_alike(likeness: Tensor) -> int:
+    """Not the most alike: the latest grew from the others, and so has met the most SQL."""
+    return _latest(likeness >= ALIKE * likeness.max())
+
+
+def _latest(candidates: Tensor) -> int:
+    return int(candidates.nonzero()[-1])
 
 
 def _rivals(schemas: Tensor) -> Tensor:
