@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from cspbench import Expert, Lora, Method, Prediction, Question, Routing, Task
 from cspbench_methods.schema_experts import merging, routing, signatures
@@ -19,7 +19,7 @@ LINEAR_LAYERS = ("q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo")
 
 
 class SchemaExperts(Method):
-    """One expert for each task, grown from an earlier one and chosen by the schema."""
+    """One expert for each task, on every linear layer, chosen by the question's schema."""
 
     recipes = {"paper": PAPER_WARMUP}
     always_shown = ("warmup",)
@@ -29,14 +29,13 @@ class SchemaExperts(Method):
         layers: Literal["all", "qv"] = "all"
         rank: PositiveInt = 16
         alpha: PositiveFloat = 16
-        start: Literal["earlier", "fresh"] = "earlier"
         router: routing.Router = "both"
         unseen: routing.Unseen = "alike"
-        max_experts: int = Field(default=16, ge=2)
+        max_experts: PositiveInt | None = None
 
     class State(Method.State):
-        experts: list[Expert] = []
-        """Oldest first. The backbone learns the first task, whose expert stays empty."""
+        experts: list[Expert | None] = []
+        """The first is None: the backbone itself learns the first task."""
         signatures: list[Tensor] = []
         tasks: list[list[int]] = []
         """Which tasks each expert learned. It is reported, and plays no part in routing."""
@@ -46,22 +45,18 @@ class SchemaExperts(Method):
 
     def learn(self, task: Task) -> None:
         backend, options, state = self.backend, self.options, self.state
-        signature = signatures.of(task.train)
-        if state.experts and options.start == "earlier":
-            expert = state.experts[routing.parent(signature, state.signatures)].copy()
-        else:
-            layers = LINEAR_LAYERS if options.layers == "all" else ("q", "v")
-            expert = backend.new_expert(Lora(options.rank, options.alpha, layers))
-
+        expert = None
         if task.position == 0:
             backend.train(task.train + synthesise(self, task), task.dev)
         else:
+            layers = LINEAR_LAYERS if options.layers == "all" else ("q", "v")
+            expert = backend.new_expert(Lora(options.rank, options.alpha, layers))
             backend.train_expert(expert, task.train, task.dev)
 
         state.experts.append(expert)
-        state.signatures.append(signature)
+        state.signatures.append(signatures.of(task.train))
         state.tasks.append([task.position])
-        if len(state.experts) > options.max_experts:
+        if options.max_experts and len(state.experts[1:]) > options.max_experts:
             self._merge_closest()
 
     def predict(self, questions: Sequence[Question]) -> list[Prediction]:
@@ -75,11 +70,9 @@ class SchemaExperts(Method):
 
     def _merge_closest(self) -> None:
         state = self.state
-        # The empty expert is close to every other, and would only dilute it.
-        older, newer = (1 + index for index in merging.closest(self.backend, state.experts[1:]))
-        pair = state.experts[older], state.experts[newer]
-        shares = len(state.tasks[older]), len(state.tasks[newer])
-        state.experts[newer] = merging.mean(self.backend, pair, shares)
+        pool = {index: expert for index, expert in enumerate(state.experts) if expert}
+        older, newer = merging.closest(self.backend, pool)
+        state.experts[newer] = merging.mean(self.backend, [pool[older], pool[newer]], [1, 1])
         state.signatures[newer] = state.signatures[older] + state.signatures[newer]
         state.tasks[newer] = sorted(state.tasks[older] + state.tasks[newer])
         del state.experts[older], state.signatures[older], state.tasks[older]

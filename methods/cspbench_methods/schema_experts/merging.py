@@ -5,7 +5,7 @@ Factors cannot stand in for updates: many pairs of factors give the same one.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING
 
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
     """For each layer, views of down [rank, input] and up [rank, output]."""
 
 
-def closest(backend: Backend, experts: Sequence[Expert]) -> tuple[int, int]:
+def closest(backend: Backend, experts: Mapping[int, Expert]) -> tuple[int, int]:
     """The pair whose updates are the least distance apart, in order."""
-    factors = [_factors(backend, expert) for expert in experts]
-    sizes = [_inner(one, one) for one in factors]
+    factors = {key: _factors(backend, expert) for key, expert in experts.items()}
+    sizes = {key: _inner(one, one) for key, one in factors.items()}
 
     def squared_distance(pair: tuple[int, int]) -> float:
         i, j = pair
         return sizes[i] + sizes[j] - 2 * _inner(factors[i], factors[j])
 
-    return min(combinations(range(len(experts)), 2), key=squared_distance)
+    return min(combinations(experts, 2), key=squared_distance)
 
 
 def mean(backend: Backend, experts: Sequence[Expert], shares: Sequence[float]) -> Expert:
@@ -37,7 +37,7 @@ def mean(backend: Backend, experts: Sequence[Expert], shares: Sequence[float]) -
     import torch
 
     merged = experts[0].copy()
-    weights = [share / sum(shares) for share in shares]
+    weights = shares
     for (down, up), *parts in zip(*(_factors(backend, x) for x in (merged, *experts)), strict=True):
         downs, ups = zip(*parts, strict=True)
         basis, mix = torch.linalg.qr(torch.cat(downs).T)
