@@ -6,6 +6,7 @@ from typing import get_args
 
 from cspbench import Config
 from cspbench.asking import TrainedRun
+from cspbench.options import resolve
 from cspbench.plan import make_plan
 from cspbench.scoring import Scorer
 from cspbench_methods.schema_experts import SchemaExperts, routing, signatures
@@ -48,14 +49,30 @@ def unseen(arguments):
         report(f"unseen={name}", rows, [x.sql for x in method.predict(rows)])
 
 
+def start(arguments):
+    """A run learns a few rows of a further task, from its latest expert and from a fresh one."""
+    run = TrainedRun(arguments.run)
+    backend, latest = run.method.backend, run.method.state.experts[-1]
+    settings = resolve(SchemaExperts, "quick", {"expert.epochs": 5}).expert
+    for number in arguments.tasks:
+        (few,), (whole,) = (
+            tasks_of(run.result.stream, [number], x) for x in (arguments.limit, None)
+        )
+        for name, expert in ("earlier", latest.copy()), ("fresh", backend.new_expert(latest.kind)):
+            backend.runtime.start_stage(number, "learn")  # The same batches for both.
+            backend.train_expert(expert, few.train, settings=settings)
+            report(f"task {number} start={name}", whole.dev, backend.generate(whole.dev, expert))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    commands.add_parser("router", help=router.__doc__).set_defaults(ablation=router)
-    command = commands.add_parser("unseen", help=unseen.__doc__)
-    command.set_defaults(ablation=unseen)
-    command.add_argument("run")
-    command.add_argument("--tasks", type=int, nargs="+", required=True)
-    command.add_argument("--limit", type=int)
+    for ablation in (router, unseen, start):
+        command = commands.add_parser(ablation.__name__, help=ablation.__doc__)
+        command.set_defaults(ablation=ablation)
+        if ablation is not router:
+            command.add_argument("run")
+            command.add_argument("--tasks", type=int, nargs="+", required=True)
+            command.add_argument("--limit", type=int)
     arguments = parser.parse_args()
     arguments.ablation(arguments)

@@ -15,6 +15,7 @@ VARIANTS = [
     ("apex", {"pet": "adapter", "fusion": "exact", "calibrate": 0.5}),
     ("apex", {"warmup": "llm"}),
     ("c3", {"teacher_kind": "llm"}),
+    ("schema-experts", {"layers": "qv", "max_experts": 2}),
     ("sft", {"pet": "lora"}),
     ("peft", {"pet": "prompt", "warmup": "templates"}),
     ("dg-maml", {"objective": "fmaml", "domains": "specific", "target": "similar-to-different"}),

@@ -2,12 +2,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.testing import assert_close
 
-from cspbench import Lora, Question
+from cspbench import Question
 from cspbench.database import Database, Table
 from cspbench.testing import toy_model
-from cspbench_methods.schema_experts import merging, routing, signatures
+from cspbench_methods.schema_experts import routing, signatures
 
 NO_WARMUP = {"warmup": "none"}
 
@@ -101,44 +100,8 @@ def test_an_expert_starts_from_an_earlier_one_which_never_changes(toy_steps, sta
     assert (torch.cosine_similarity(now[1], now[2], dim=0) > 0.5) == (start == "earlier")
 
 
-def test_a_full_pool_merges_and_still_knows_every_schema(toy_steps):
-    options = NO_WARMUP | {"max_experts": 2}
-    *_, full = toy_steps("schema-experts", epochs=1, options=NO_WARMUP)
-    *_, capped = toy_steps("schema-experts", epochs=1, options=options)
-    assert len(capped.state.experts) == 2
-    assert capped.state.tasks == [[0], [1, 2]]
-    for tasks, signature in zip(capped.state.tasks, capped.state.signatures, strict=True):
-        assert torch.equal(signature, sum(full.state.signatures[task] for task in tasks))
-
-
-@pytest.fixture
-def backend(toy_steps):
-    return next(toy_steps("sft", epochs=1)).backend
-
-
-def random_expert(backend, seed, rank=4):
-    expert = backend.new_expert(Lora(rank, targets=("q", "wi")))
-    expert.weights.normal_(generator=torch.Generator().manual_seed(seed))
-    return expert
-
-
-def updates(backend, expert):
-    tensors = list(backend.tensors(expert).values())
-    return [down.T @ up for down, up in zip(tensors[::2], tensors[1::2], strict=True)]
-
-
-@pytest.mark.parametrize("rank", [4, 100])
-def test_a_merge_is_the_best_of_its_rank(backend, rank):
-    one, other = (random_expert(backend, seed, rank) for seed in (0, 1))
-    merged = merging.mean(backend, [one, other], [3, 1])
-    for a, b, found in zip(*(updates(backend, x) for x in (one, other, merged)), strict=True):
-        left, values, right = torch.linalg.svd(0.75 * a + 0.25 * b, full_matrices=False)
-        assert_close(found, left[:, :rank] * values[:rank] @ right[:rank], atol=1e-3, rtol=1e-3)
-
-
-def test_experts_are_close_by_their_updates_and_not_their_factors(backend):
-    one, other = random_expert(backend, 0), random_expert(backend, 1)
-    negated, nudged = one.copy(), other.copy()
-    negated.weights.neg_()
-    nudged.weights.add_(0.1)
-    assert merging.closest(backend, [other, one, nudged, negated]) == (1, 3)
+def test_a_full_pool_drops_its_oldest_expert_and_keeps_the_backbone(toy_result):
+    result = toy_result("schema-experts", epochs=1, options=NO_WARMUP | {"max_experts": 2})
+    two_tasks = toy_result("schema-experts", epochs=1, options=NO_WARMUP, order=[0, 1])
+    assert result.cost.stored_parameters == two_tasks.cost.stored_parameters
+    assert [rates.right_task for rates in result.routing] == pytest.approx([100, 100, 200 / 3])

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from cspbench import Expert, Lora, Method, Prediction, Question, Routing, Task
-from cspbench_methods.schema_experts import merging, routing, signatures
+from cspbench_methods.schema_experts import routing, signatures
 from cspbench_methods.warmup import PAPER_WARMUP, WarmupOptions, synthesise
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ LINEAR_LAYERS = ("q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo")
 
 
 class SchemaExperts(Method):
-    """One expert for each task, on every linear layer, chosen by the question's schema."""
+    """One expert for each task, grown from an earlier one and chosen by the schema."""
 
     recipes = {"paper": PAPER_WARMUP}
     always_shown = ("warmup",)
@@ -29,50 +29,47 @@ class SchemaExperts(Method):
         layers: Literal["all", "qv"] = "all"
         rank: PositiveInt = 16
         alpha: PositiveFloat = 16
+        start: Literal["earlier", "fresh"] = "earlier"
         router: routing.Router = "both"
         unseen: routing.Unseen = "alike"
-        max_experts: PositiveInt | None = None
+        max_experts: int | None = Field(default=None, ge=2)
 
     class State(Method.State):
-        experts: list[Expert | None] = []
-        """The first is None: the backbone itself learns the first task."""
+        experts: list[Expert] = []
+        """Oldest first. The backbone learns the first task, whose expert stays empty."""
         signatures: list[Tensor] = []
-        tasks: list[list[int]] = []
-        """Which tasks each expert learned. It is reported, and plays no part in routing."""
+        tasks: list[int] = []
+        """Which task trained each expert. It is reported, and plays no part in routing."""
 
     options: Options
     state: State
 
     def learn(self, task: Task) -> None:
         backend, options, state = self.backend, self.options, self.state
-        expert = None
-        if task.position == 0:
-            backend.train(task.train + synthesise(self, task), task.dev)
+        signature = signatures.of(task.train)
+        if state.experts and options.start == "earlier":
+            expert = state.experts[routing.parent(signature, state.signatures)].copy()
         else:
             layers = LINEAR_LAYERS if options.layers == "all" else ("q", "v")
             expert = backend.new_expert(Lora(options.rank, options.alpha, layers))
+
+        if task.position == 0:
+            backend.train(task.train + synthesise(self, task), task.dev)
+        else:
             backend.train_expert(expert, task.train, task.dev)
 
         state.experts.append(expert)
-        state.signatures.append(signatures.of(task.train))
-        state.tasks.append([task.position])
-        if options.max_experts and len(state.experts[1:]) > options.max_experts:
-            self._merge_closest()
+        state.signatures.append(signature)
+        state.tasks.append(task.position)
+        if options.max_experts and len(state.experts) > options.max_experts:
+            # The oldest that was trained. Merging two experts loses more than dropping one.
+            del state.experts[1], state.signatures[1], state.tasks[1]
 
     def predict(self, questions: Sequence[Question]) -> list[Prediction]:
         options, state = self.options, self.state
         choices = routing.choose(questions, state.signatures, options.router, options.unseen)
         queries = self.backend.generate(questions, [state.experts[x.expert] for x in choices])
         return [
-            Prediction(sql, Routing(state.tasks[expert][-1:], [1.0], True, known))
+            Prediction(sql, Routing([state.tasks[expert]], [1.0], True, known))
             for sql, (expert, known) in zip(queries, choices, strict=True)
         ]
-
-    def _merge_closest(self) -> None:
-        state = self.state
-        pool = {index: expert for index, expert in enumerate(state.experts) if expert}
-        older, newer = merging.closest(self.backend, pool)
-        state.experts[newer] = merging.mean(self.backend, [pool[older], pool[newer]], [1, 1])
-        state.signatures[newer] = state.signatures[older] + state.signatures[newer]
-        state.tasks[newer] = sorted(state.tasks[older] + state.tasks[newer])
-        del state.experts[older], state.signatures[older], state.tasks[older]

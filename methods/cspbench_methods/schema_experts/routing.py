@@ -26,6 +26,8 @@ SEEN = 0.5
 """A schema has been seen if one expert knows more than this share of its columns."""
 SHARED = 0.25
 """Experts are rivals if they have more than this share of their schemas in common."""
+ALIKE = 0.25
+"""An expert is alike if its likeness is at least this share of the best."""
 SMOOTHING = 0.3
 
 
@@ -54,14 +56,30 @@ def choose(
             expert = int(fit.argmax())
         elif known <= SEEN:
             likeness = vocabularies[:, asked[SCHEMA_WORDS]].sum(1)
-            expert = int(likeness.argmax()) if unseen == "alike" else 0
+            expert = _latest_alike(likeness) if unseen == "alike" else 0
         elif router == "schema":
-            expert = int(best.nonzero()[-1])
+            expert = _latest(best)
         else:
             expert = int(fit.where(best | rivals[best].any(0), -torch.inf).argmax())
         return Choice(expert, known)
 
     return [choice(signatures.buckets(question)) for question in questions]
+
+
+def parent(signature: Tensor, pool: Sequence[Tensor]) -> int:
+    """The expert that a new task's should start from."""
+    import torch
+
+    return _latest_alike(unit(torch.stack(list(pool))[:, SCHEMA_WORDS]) @ signature[SCHEMA_WORDS])
+
+
+def _latest_alike(likeness: Tensor) -> int:
+    """Not the most alike: the latest grew from the others, and so has met the most SQL."""
+    return _latest(likeness >= ALIKE * likeness.max())
+
+
+def _latest(candidates: Tensor) -> int:
+    return int(candidates.nonzero()[-1])
 
 
 def _rivals(schemas: Tensor) -> Tensor:

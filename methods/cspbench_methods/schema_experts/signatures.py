@@ -1,6 +1,6 @@
 """What an expert has seen, as counts of hashed features.
 
-A signature has one size however many rows it sums, holds no text, and merges by addition.
+A signature has one size however many rows it sums, and holds no text.
 """
 
 from __future__ import annotations
