@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from cspbench.cli.console import out, say
 from cspbench.errors import UserError
@@ -21,6 +21,7 @@ SUFFIXES: dict[str, Format] = {
 
 
 def compare(
+    context: Context,
     paths: Annotated[
         list[Path] | None,
         Argument(help="Run folders, or folders that hold them.", show_default="runs"),
@@ -51,8 +52,9 @@ def compare(
 ) -> None:
     """Print a table of finished runs and the leaderboard. Only like is ranked with like."""
     from cspbench import leaderboard, report
-    from cspbench.report import labels, screen, sheets
+    from cspbench.report import labels, memory, screen, sheets
 
+    context.with_resource(memory.collecting_rarely())
     form = form or SUFFIXES.get(output.suffix.lower() if output else "", "table")
     if output and (output.is_dir() or output.name == "result.json"):
         raise UserError(f"--output takes a file for the table, and {output} cannot be that.")

@@ -1,14 +1,19 @@
 """`cspbench leaderboard`"""
 
 from collections.abc import Callable
+from copy import copy
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
 from cspbench.cli.console import say
 from cspbench.errors import UserError
 from cspbench.store import RunFolder, find_runs
+
+if TYPE_CHECKING:
+    from cspbench.leaderboard.gold import Gold
+    from cspbench.scoring import Scorer
 
 app = Typer(help="Add runs to the leaderboard, and check its records.", no_args_is_help=True)
 
@@ -24,7 +29,7 @@ def add(
     """Check finished runs, copy them into the leaderboard, and write its page."""
     from cspbench.leaderboard.board import add
 
-    _each(runs, lambda run: f"Added {add(run, board).path}")
+    _each(runs, lambda run, scorer, gold: f"Added {add(run, board, scorer, gold).path}")
 
 
 @app.command()
@@ -37,15 +42,13 @@ def verify(
     """Score stored predictions again, and refuse a record whose numbers do not follow."""
     from cspbench.leaderboard import installed_board
     from cspbench.leaderboard.verifying import verify
-    from cspbench.scoring import Scorer
 
-    def checked(record: RunFolder) -> str:
-        trusted = verify(record, scorer)
+    def checked(record: RunFolder, scorer: "Scorer", gold: "Gold") -> str:
+        trusted = verify(record, scorer, gold)
         caveat = f", except for EX on {trusted} rows whose database is not the one here"
         return f"Verified {record.path}{caveat if trusted else ''}"
 
-    with Scorer() as scorer:
-        _each(paths or [IN_A_CLONE if IN_A_CLONE.is_dir() else installed_board()], checked)
+    _each(paths or [IN_A_CLONE if IN_A_CLONE.is_dir() else installed_board()], checked)
 
 
 @app.command()
@@ -56,18 +59,23 @@ def page(board: Board = IN_A_CLONE) -> None:
     write_page(board)
 
 
-def _each(paths: list[Path], act: Callable[[RunFolder], str]) -> None:
+def _each(paths: list[Path], act: Callable[[RunFolder, "Scorer", "Gold"], str]) -> None:
     """One that is refused stops no other."""
+    from cspbench.leaderboard.gold import Gold
     from cspbench.report.labels import printable
+    from cspbench.report.memory import collecting_rarely
+    from cspbench.scoring import Scorer
 
     if not (folders := find_runs(paths)):
         raise UserError(f"There is no run in {', '.join(map(str, paths))}.")
-    refused = 0
-    for folder in folders:
-        try:
-            print(printable(act(folder)))
-        except UserError as error:
-            refused += 1
-            say(printable(error))
+    refused, gold = 0, Gold(fetch=True)
+    with Scorer() as scorer, collecting_rarely():
+        # Each is a copy, so that its predictions leave memory when it is done.
+        for folder in map(copy, folders):
+            try:
+                print(printable(act(folder, scorer, gold)))
+            except UserError as error:
+                refused += 1
+                say(printable(error))
     if refused:
         raise UserError(f"{refused} of {len(folders)} refused.")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,13 +27,13 @@ class Difference(NamedTuple):
     high: float
 
 
-def difference(
-    ours: Sequence[Run], theirs: Sequence[Run], score: str, metric: str
-) -> Difference | None:
-    """Ours less theirs, each averaged over its seeds, with a 95% interval.
-    None where either lacks the metric."""
-    a, b = (_mean_shares(runs, score, metric) for runs in (ours, theirs))
-    gaps = {place: a[place] - b[place] for place in sorted(a.keys() & b.keys())}
+Shares = Mapping[Place, float]
+"""What each row adds to a metric: every one of them is a mean of these."""
+
+
+def difference(ours: Shares, theirs: Shares, metric: str) -> Difference | None:
+    """Ours less theirs, with a 95% interval. None where either lacks the metric."""
+    gaps = {place: share - theirs[place] for place, share in ours.items() if place in theirs}
     return interval(gaps, by_task=metric != "acc_w") if gaps else None
 
 
@@ -41,28 +41,35 @@ def interval(gaps: Mapping[Place, float], *, by_task: bool) -> Difference:
     """The rows' mean in percent, or the mean of each task's mean. Tasks are never resampled."""
     strata = _strata(gaps)
     clusters = [cluster for stratum in strata for cluster in stratum]
-    sums, counts = np.zeros((2, len(clusters), 1 + max(place.task for place in gaps)))
-    for index, cluster in enumerate(clusters):
-        for place in cluster:
-            sums[index, place.task * by_task] += 100 * gaps[place]
-            counts[index, place.task * by_task] += 1
+    places = [place for cluster in clusters for place in cluster]
+    tasks = np.array([place.task for place in places]) * by_task
+    cells = np.repeat(range(len(clusters)), list(map(len, clusters))), tasks
+    sums, counts = np.zeros((2, len(clusters), 1 + tasks.max()))
+    np.add.at(sums, cells, [100 * gaps[place] for place in places])
+    np.add.at(counts, cells, 1)
 
     def means(weights: NDArray[np.float64]) -> NDArray[np.float64]:
         rows = weights @ counts
         each = (weights @ sums) / np.where(rows > 0, rows, 1)
         return np.asarray(each.sum(-1) / (rows > 0).sum(-1))
 
-    rng = np.random.default_rng(0)
-    drawn = np.hstack([_weights(len(stratum), rng) for stratum in strata])
+    drawn = _resamples(tuple(map(len, strata)), RESAMPLES)
     low, high = np.percentile(means(drawn), [2.5, 97.5])
     return Difference(float(means(np.ones(len(clusters)))), float(low), float(high))
 
 
-def _weights(size: int, rng: np.random.Generator) -> NDArray[np.float64]:
+@lru_cache(maxsize=8)
+def _resamples(sizes: tuple[int, ...], count: int) -> NDArray[np.float64]:
+    """A weight for each cluster in each resample. All the rows of a table use the same few."""
+    rng = np.random.default_rng(0)
+    return np.hstack([_weights(size, count, rng) for size in sizes])
+
+
+def _weights(size: int, count: int, rng: np.random.Generator) -> NDArray[np.float64]:
     """Rao and Wu's draw of one fewer than there are. A full draw understates the variance of the
     handful of databases that a task has."""
     draws = max(1, size - 1)
-    counts = rng.multinomial(draws, np.full(size, 1 / size), RESAMPLES)
+    counts = rng.multinomial(draws, np.full(size, 1 / size), count)
     return counts.astype(np.float64) * size / draws
 
 
@@ -78,26 +85,25 @@ def _strata(places: Iterable[Place]) -> list[list[list[Place]]]:
     return [x if len(x) > 1 else [[place] for place in x[0]] for x in strata.values()]
 
 
-def _mean_shares(runs: Sequence[Run], score: str, metric: str) -> dict[Place, float]:
-    shares = [_shares(run, score, metric) for run in runs]
-    common = set(shares[0]).intersection(*shares)
-    return {place: fmean(own[place] for own in shares) for place in common}
+def mean_shares(runs: Sequence[Run], score: str, metric: str) -> Shares:
+    """Averaged over a method's seeds, in the order of their places."""
+    first, *others = shares = [_shares(run, score, metric) for run in runs]
+    common = sorted(set(first).intersection(*others))
+    return {place: sum([own[place] for own in shares]) / len(shares) for place in common}
 
 
-def _shares(run: Run, score: str, metric: str) -> dict[Place, float]:
-    """What each row adds to the metric: every one of them is a mean of these."""
-
+def _shares(run: Run, score: str, metric: str) -> Shares:
     def verdicts(rows: Iterable[Scored]) -> dict[Place, float]:
         judged = ((row, getattr(row, score)) for row in rows)
         return {Place(x.task, x.db_id, x.id): float(y) for x, y in judged if y is not None}
 
-    made = [(step, row) for step, rows in enumerate(run) for row in rows]
     if metric == "bwt":
         after = verdicts(run[-1])
-        before = verdicts(row for step, row in made if row.task == step < len(run) - 1)
+        before = verdicts(x for step, rows in enumerate(run[:-1]) for x in rows if x.task == step)
     elif metric == "fwt":
-        after = verdicts(row for step, row in made if row.task > step and not row.untrained)
-        before = verdicts(row for _, row in made if row.untrained)
+        ahead = [x for step, rows in enumerate(run) for x in rows if x.task > step]
+        after = verdicts(row for row in ahead if not row.untrained)
+        before = verdicts(row for row in ahead if row.untrained)
     else:
         return verdicts(run[-1])
     return {place: after[place] - before[place] for place in before.keys() & after.keys()}

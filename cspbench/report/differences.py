@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from cspbench.errors import UserError, unknown
@@ -11,7 +12,7 @@ from cspbench.report.labels import METRICS
 from cspbench.report.pooling import Row
 
 if TYPE_CHECKING:
-    from cspbench.report.bootstrap import Difference
+    from cspbench.report.bootstrap import Difference, Shares
 
 COVERS = (
     "In brackets is a 95% paired bootstrap interval over the same test rows, resampled by database "
@@ -51,13 +52,17 @@ def _find(group: Group, name: str) -> Row | None:
 
 
 def _differences(group: Group, baseline: Row, scores: tuple[str, ...]) -> Differences:
-    from cspbench.report.bootstrap import difference  # numpy, which a plain table does without.
+    from cspbench.report import bootstrap  # numpy, which a plain table does without.
+
+    def shares(row: Row, score: str, metric: str) -> Shares:
+        return bootstrap.mean_shares([entry.steps for entry in row.entries], score, metric)
+
+    of_baseline = cache(partial(shares, baseline))
 
     def between(row: Row, score: str, metric: str) -> Difference | None:
         if any(x.metric(score, metric).mean is None for x in (row, baseline)):
             return None
-        ours, theirs = ([entry.steps for entry in x.entries] for x in (row, baseline))
-        return difference(ours, theirs, score, metric)
+        return bootstrap.difference(shares(row, score, metric), of_baseline(score, metric), metric)
 
     rows = [
         (

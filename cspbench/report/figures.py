@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from cspbench.report import labels
 from cspbench.report.comparison import Group
 from cspbench.report.pooling import Row, pooled
 from cspbench.report.view import View
+from cspbench.result import Matrix
 
 MARKERS = "osD^vP"
 LONGEST_LABEL = 48
+MOST_TASKS_WITH_NUMBERS = 12
 
 
 class Plot(NamedTuple):
@@ -36,7 +39,8 @@ def style() -> AbstractContextManager[None]:
             "font.size": 9,
             "axes.spines.top": False,
             "axes.spines.right": False,
-            "figure.constrained_layout.use": True,
+            "figure.constrained_layout.use": False,  # Or it could not be turned off again.
+            "figure.autolayout": False,
             "pdf.fonttype": 42,  # Publishers refuse the default Type 3.
             "svg.fonttype": "none",
             "svg.hashsalt": "cspbench",
@@ -48,35 +52,62 @@ def write_figures(view: View, folder: Path) -> list[Path]:
     paths, score = [], view.scores[0]
     with style():
         for number, group in enumerate(view.comparison.groups, 1):
-            plots = [("", plot) for plot in of_group(group, score)]
-            for rank, row in enumerate(group.rows, 1):
-                plots += [(f"{rank}-{row.label[:60]}-", plot) for plot in of_row(row, score)]
-            setup = group.setup
-            for owner, plot in plots:
-                name = f"{number}-{setup.stream[:30]}-{setup.order_name}-{owner}{plot.name}"
+            prefix = f"{number}-{group.setup.stream[:30]}-{group.setup.order_name}"
+            for name, figure in _named(Plots(group, score)):
+                stem = re.sub(r"[^\w-]+", "_", f"{prefix}-{name}", flags=re.A)
                 for form in ("pdf", "png"):
-                    paths.append(folder / (re.sub(r"[^\w-]+", "_", name, flags=re.A) + f".{form}"))
+                    paths.append(folder / f"{stem}.{form}")
                     with replacing(paths[-1]) as draft:
-                        plot.figure.savefig(draft, format=form, dpi=200)
+                        figure.savefig(draft, format=form, dpi=200)
     return paths
 
 
-def of_group(group: Group, score: str) -> Iterator[Plot]:
-    yield Plot("stream", "Accuracy on the tasks so far, after each.", _over_stream(group, score))
-    yield Plot("cost", "Final accuracy against cost.", _against_cost(group, score))
+class Plots:
+    """Those of one group. Save each before taking the next, which may be drawn on its figure."""
+
+    def __init__(self, group: Group, score: str) -> None:
+        self.group, self._score = group, score
+
+    def of_group(self) -> Iterator[Plot]:
+        group, score = self.group, self._score
+        caption = "Accuracy on the tasks so far, after each."
+        yield Plot("stream", caption, _over_stream(group, score))
+        yield Plot("cost", "Final accuracy against cost.", _against_cost(group, score))
+
+    def of_row(self, row: Row) -> Iterator[Plot]:
+        figure = self._accuracy.showing(row, _mean_matrix(row, self._score))
+        yield Plot("matrix", f"The accuracy matrix ({self._score}).", figure)
+        if any(x.routing for entry in row.entries for x in entry.steps[-1]):
+            caption = (
+                "Which task's expert came first, in percent of each task's questions, at the end."
+            )
+            yield Plot("routing", caption, self._routing.showing(row, _first_experts(row)))
+        if thresholds := _thresholds(row):
+            caption = "How well a threshold on confidence tells learned tasks from the next one."
+            yield Plot("gamma", caption, thresholds)
+
+    @cached_property
+    def _accuracy(self) -> "_HeatMap":
+        return _HeatMap(self.group.setup.order, "Blues", "On task", "After task")
+
+    @cached_property
+    def _routing(self) -> "_HeatMap":
+        return _HeatMap(self.group.setup.order, "Greens", "Expert of task", "Question of task")
 
 
-def of_row(row: Row, score: str) -> Iterator[Plot]:
-    yield Plot("matrix", f"The accuracy matrix ({score}).", _matrix(row, score))
-    if any(x.routing for entry in row.entries for x in entry.steps[-1]):
-        caption = "Which task's expert came first, in percent of each task's questions, at the end."
-        yield Plot("routing", caption, _routing(row))
-    if figure := _thresholds(row):
-        caption = "How well a threshold on confidence tells learned tasks from the next one."
-        yield Plot("gamma", caption, figure)
+def _named(plots: Plots) -> Iterator[tuple[str, Figure]]:
+    for plot in plots.of_group():
+        yield plot.name, plot.figure
+    for rank, row in enumerate(plots.group.rows, 1):
+        for plot in plots.of_row(row):
+            yield f"{rank}-{row.label[:60]}-{plot.name}", plot.figure
 
 
-def _mean_matrix(row: Row, score: str) -> list[list[float | None]]:
+def _figure(width: float, height: float) -> Figure:
+    return Figure((width, height), layout="constrained")
+
+
+def _mean_matrix(row: Row, score: str) -> Matrix:
     matrices = (entry.result.matrix[score] for entry in row.entries)
     return [
         [pooled(seeds).mean for seeds in zip(*steps, strict=True)]
@@ -101,7 +132,7 @@ def _legend(figure: Figure, axes: Axes, rows: Sequence[Row]) -> None:
 
 
 def _over_stream(group: Group, score: str) -> Figure:
-    figure, order = Figure((7, 3.2)), group.setup.order
+    figure, order = _figure(7, 3.2), group.setup.order
     axes = figure.add_subplot(xlabel="After task", ylabel=f"ACC_a so far ({score}, %)")
     for index, row in enumerate(group.rows):
         means = [pooled(x[: step + 1]).mean for step, x in enumerate(_mean_matrix(row, score))]
@@ -114,7 +145,7 @@ def _over_stream(group: Group, score: str) -> Figure:
 
 
 def _against_cost(group: Group, score: str) -> Figure:
-    figure = Figure((7, 3.2))
+    figure = _figure(7, 3.2)
     time, size = figure.subplots(1, 2, sharey=True)
     for index, row in enumerate(group.rows):
         accuracy = np.array([row.metric(score, "acc_a").mean], float)
@@ -130,34 +161,45 @@ def _against_cost(group: Group, score: str) -> Figure:
     return figure
 
 
-def _matrix(row: Row, score: str) -> Figure:
-    return _heat_map(row, _mean_matrix(row, score), "Blues", "On task", "After task")
-
-
-def _routing(row: Row) -> Figure:
+def _first_experts(row: Row) -> Matrix:
     counts = np.zeros((len(row.setup.order),) * 2)
     totals = np.zeros(len(counts))
     for x in (x for entry in row.entries for x in entry.steps[-1]):
         totals[x.task] += 1
         if x.routing and x.routing.tasks and (first := x.routing.tasks[0]) is not None:
             counts[x.task, first] += 1
-    shares = 100 * counts / totals[:, None]
-    return _heat_map(row, shares.tolist(), "Greens", "Expert of task", "Question of task")
+    shares: Matrix = (100 * counts / totals[:, None]).tolist()
+    return shares
 
 
-def _heat_map(row: Row, values: list[list[float | None]], colours: str, x: str, y: str) -> Figure:
-    figure, order = Figure((3.8, 3.3)), row.setup.order
-    axes = figure.add_subplot(xlabel=x, ylabel=y, frame_on=False)
-    axes.set_title(_short(row.label), fontsize=9)
-    cells = np.array(values, float)
-    figure.colorbar(axes.imshow(cells, cmap=colours, vmin=0, vmax=100), shrink=0.8)
-    _name_tasks(axes.xaxis, order)
-    _name_tasks(axes.yaxis, order)
-    for (down, across), value in np.ndenumerate(cells if len(order) <= 12 else []):
-        if not np.isnan(value):
-            colour = "white" if value > 60 else "black"
-            axes.text(across, down, f"{value:.0f}", ha="center", va="center", color=colour, size=7)
-    return figure
+class _HeatMap:
+    """Tasks by tasks. Making and laying out the axes takes far longer than drawing them, so it is
+    done once for all the rows of a group."""
+
+    def __init__(self, order: Sequence[int], colours: str, x: str, y: str) -> None:
+        self._figure = figure = _figure(3.8, 3.3)
+        axes, shape = figure.add_subplot(xlabel=x, ylabel=y, frame_on=False), (len(order),) * 2
+        self._title = axes.set_title("A line of text", fontsize=9)
+        self._image = axes.imshow(np.zeros(shape), cmap=colours, vmin=0, vmax=100)
+        figure.colorbar(self._image, shrink=0.8)
+        _name_tasks(axes.xaxis, order)
+        _name_tasks(axes.yaxis, order)
+        figure.draw_without_rendering()
+        figure.set_layout_engine(None)
+        cells = np.ndindex(shape) if len(order) <= MOST_TASKS_WITH_NUMBERS else ()
+        self._numbers = {
+            (down, across): axes.text(across, down, "", ha="center", va="center", size=7)
+            for down, across in cells
+        }
+
+    def showing(self, row: Row, values: Matrix) -> Figure:
+        self._title.set_text(_short(row.label))
+        self._image.set_data(cells := np.array(values, float))
+        for cell, number in self._numbers.items():
+            value = cells[cell]
+            number.set_text("" if np.isnan(value) else f"{value:.0f}")
+            number.set_color("white" if value > 60 else "black")
+        return self._figure
 
 
 def _name_tasks(axis: Any, order: Sequence[int]) -> None:
@@ -179,8 +221,8 @@ def _thresholds(row: Row) -> Figure | None:
     )
     if not (len(seen) and len(unseen)):
         return None
-    gammas = np.linspace(min(*seen, *unseen), max(*seen, *unseen), 200)
-    figure = Figure((3.8, 3.3))
+    gammas = np.linspace(min(seen.min(), unseen.min()), max(seen.max(), unseen.max()), 200)
+    figure = _figure(3.8, 3.3)
     axes = figure.add_subplot(xlabel="\N{GREEK SMALL LETTER GAMMA}", ylabel="Accuracy (%)")
     axes.set_title(_short(row.label), fontsize=9)
     axes.plot(gammas, 100 * (seen[:, None] > gammas).mean(0), label="Seen, above it")

@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cspbench.errors import UserError
-from cspbench.leaderboard.gold import gold_rows
+from cspbench.leaderboard.gold import Gold
 from cspbench.report import figures, labels
 from cspbench.report.comparison import Group
 from cspbench.report.pooling import Row
@@ -28,23 +28,30 @@ def html(view: View) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    gold = Gold(fetch=False)
     with figures.style():
-        groups = [_group(group, view.scores[0]) for group in view.comparison.groups]
+        groups = [_group(group, view.scores[0], gold) for group in view.comparison.groups]
     return pages.get_template("report.html").render(
         sheets=sheets(view), labels=LABELS, groups=groups, left_out=view.comparison.left_out
     )
 
 
-def _group(group: Group, score: str) -> dict[str, Any]:
-    gold: dict[str, Example] = {}
+def _group(group: Group, score: str, gold: Gold) -> dict[str, Any]:
+    examples: dict[str, Example] = {}
     if not all(entry.steps[-1][0].gold for entry in group.entries):
         # A leaderboard record holds no gold, which is shown only if the data is here.
         with suppress(UserError):
-            gold = {x.id: x for task in gold_rows(group.setup, fetch=False) for x in task.test}
+            examples = {
+                x.id: x for task in gold.rows(group.setup).tasks.values() for x in task.test
+            }
+    plots = figures.Plots(group, score)
     return {
         "title": labels.conditions(group.setup),
-        "images": _images(figures.of_group(group, score)),
-        "rows": [_row(row, score, gold) for row in group.rows],
+        "images": _images(plots.of_group()),
+        "rows": [
+            _row(row, score, examples) | {"images": _images(plots.of_row(row))}
+            for row in group.rows
+        ],
     }
 
 
@@ -57,7 +64,6 @@ def _row(row: Row, score: str, gold: dict[str, Example]) -> dict[str, Any]:
     return {
         "label": row.label,
         "notes": entry.result.notes,
-        "images": _images(figures.of_row(row, score)),
         "summary": f"{count} of the {len(wrong)} wrong by {score}, at seed {entry.result.seed}",
         "wrong": [
             {
