@@ -32,6 +32,7 @@ def read_tables(tables_json: Path, folder: Path | None) -> dict[str, Database]:
         raise UserError(f"{tables_json}:{error.lineno}: not valid JSON ({error.msg}).") from None
     if not isinstance(entries, list):
         raise UserError(f"{tables_json}: this must be a list of schemas, as in Spider.")
+    folder = folder if folder and folder.is_dir() else None
     databases = {}
     for number, entry in enumerate(entries, start=1):
         try:

@@ -22,9 +22,7 @@ def row_limits(recipe: str, limit: int | None) -> RowLimits | None:
 
 def select_rows(task: Splits, limits: RowLimits | None, split: Split, style: InputStyle) -> Splits:
     def kept(rows: Sequence[Q], limit: int | None) -> tuple[Q, ...]:
-        # The same rows for every seed, and a larger limit keeps those of a smaller one.
-        ranked = sorted(range(len(rows)), key=lambda index: digest(rows[index].text, index))
-        chosen = (rows[index] for index in sorted(ranked[:limit]))
+        chosen = rows if limit is None else _subsample(rows, limit)
         if style == "published":
             return tuple(chosen)
         return tuple(replace(row, input=row.database.input_for(row.text)) for row in chosen)
@@ -37,6 +35,12 @@ def select_rows(task: Splits, limits: RowLimits | None, split: Split, style: Inp
         test=kept(task.test if split == "test" else task.dev, test),
         unlabelled=kept(task.unlabelled, train),
     )
+
+
+def _subsample(rows: Sequence[Q], limit: int) -> list[Q]:
+    """The same rows for every seed, and a larger limit keeps those of a smaller one."""
+    ranked = sorted(range(len(rows)), key=lambda index: digest(rows[index].text, index))
+    return [rows[index] for index in sorted(ranked[:limit])]
 
 
 def databases_of(tasks: Iterable[Splits]) -> dict[str, Database]:

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from cspbench.database import Database
-from cspbench.spelling import LETTER, identifier, literal, needs_quotes
+from cspbench.spelling import identifier, literal, needs_quotes
 
 TABLE = "data"
 COMPARISONS = frozenset({"=", "==", "!=", "<>", "<", "<=", ">", ">=", "like"})
@@ -131,6 +131,7 @@ def _lexer(columns: tuple[str, ...]) -> re.Pattern[str]:
         for name in sorted(columns, key=len, reverse=True)
         if name and needs_quotes(name)
     ]
+    # This is compiled for each table, and a range over all of Unicode would take ten times as long.
     return re.compile(
         rf"""(?P<gap>(?:\s|--[^\n]*|/\*.*?(?:\*/|\Z))*+)
         (?P<token>
@@ -138,7 +139,7 @@ def _lexer(columns: tuple[str, ...]) -> re.Pattern[str]:
           | (?P<string>'(?:[^']|'')*+')
           | (?P<quoted>{_QUOTED_NAME})
           | (?:(?<=FROM\s)|(?<=JOIN\s))\w[\w-]*
-          | \w*\d-\d+-\d+ | {LETTER}+ | [<>=!]+ | . | \Z
+          | \w*\d-\d+-\d+ | (?:[\w$]|[^\x00-\x7f])+ | [<>=!]+ | . | \Z
         )""",
         re.VERBOSE | re.IGNORECASE | re.DOTALL,
     )
