@@ -31,6 +31,10 @@ class Database:
     rules: Literal["spider", "wikisql"] = "spider"
     """Whose conventions its queries are scored by."""
 
+    def __hash__(self) -> int:
+        # Databases are keys of many caches, and a whole schema is slow to hash.
+        return hash(self.id)
+
     def describe(self) -> str:
         """The whole schema, in the format of the published streams."""
         if self.rules == "wikisql":

@@ -53,8 +53,10 @@ class WikiSQLDialect:
         if len(sql) > MAX_CHARACTERS:
             return Reading(sql, None, None)
         pieces = wikisql.pieces(sql, self._database)
-        query = _structure(self._for_parser(pieces), self._schema)
-        return Reading(self._for_engine(pieces), query, self._as_the_papers_parsed(pieces))
+        text, paper_text = self._for_parser(pieces), self._as_the_papers_parsed(pieces)
+        query = _structure(text, self._schema)
+        paper_query = query if paper_text == text else _structure(paper_text, self._schema)
+        return Reading(self._for_engine(pieces), query, paper_query)
 
     def _for_parser(self, pieces: list[Piece]) -> str:
         def plain(piece: Piece) -> str:
@@ -82,19 +84,19 @@ class WikiSQLDialect:
             previous = piece.text.lower()
         return "".join(words)
 
-    def _as_the_papers_parsed(self, pieces: list[Piece]) -> Query | None:
-        """They overwrite the text between FROM and WHERE, and then trip over some names."""
+    def _as_the_papers_parsed(self, pieces: list[Piece]) -> str:
+        """They overwrite the text between FROM and WHERE. Blank where they then trip."""
         words = [piece.text if piece.kind == "other" else "" for piece in pieces]
         if "FROM" not in words or "WHERE" not in words[words.index("FROM") :]:
-            return None
+            return ""
         start = words.index("FROM") + 1
         kept = [*pieces[:start], Piece("table", "", " "), *pieces[words.index("WHERE", start) :]]
         for piece in kept:
             if piece.kind == "value" and "'" in piece.text:
-                return None
+                return ""
             if piece.kind == "column" and _NAME_THE_PAPERS_LOSE.search(piece.text):
-                return None
-        return _structure(self._for_parser(kept), self._schema)
+                return ""
+        return self._for_parser(kept)
 
 
 Dialect = SpiderDialect | WikiSQLDialect

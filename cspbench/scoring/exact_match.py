@@ -21,6 +21,8 @@ def exact_match(gold: Query | None, prediction: Query | None) -> bool:
     """Whether two normalised queries agree in every clause. Two absent queries agree."""
     if gold is None or prediction is None:
         return gold is prediction
+    if gold == prediction:  # The usual case, and much quicker to see.
+        return True
     return _clauses(gold) == _clauses(prediction) and exact_match(
         gold.set_operand, prediction.set_operand
     )

@@ -105,8 +105,10 @@ class _Parser:
     def simple_query(self) -> Query:
         # FROM is read first, because it says what the selected names mean.
         start = self.position
-        while self.take() != "from":
-            pass
+        try:
+            self.position = self.tokens.index("from", start) + 1
+        except ValueError:
+            raise _RefusedError from None
         sources, on = self.sources()
         after_sources, self.position = self.position, start
         self.expect("select")
@@ -252,8 +254,9 @@ class _Parser:
         return self.tokens[self.position]
 
     def take(self) -> str:
-        token = self.next
-        _require(token != _END)
+        token = self.tokens[self.position]
+        if token == _END:
+            raise _RefusedError
         self.position += 1
         return token
 
@@ -263,7 +266,7 @@ class _Parser:
         return found
 
     def accept_any(self, tokens: set[str]) -> str | None:
-        return self.take() if self.next in tokens else None
+        return self.take() if self.tokens[self.position] in tokens else None
 
     def expect(self, token: str) -> None:
         _require(self.accept(token))

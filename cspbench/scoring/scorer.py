@@ -82,6 +82,7 @@ class _Gold:
         self._dialect = dialect
         self._sandbox = sandbox
         self._reading = dialect.read(sql)
+        self._hardness = hardness(query) if (query := self._reading.query) else None
         self._verdicts: dict[str, Verdict] = {}
 
     @cached_property
@@ -90,18 +91,21 @@ class _Gold:
 
     def judge(self, prediction: str) -> Verdict:
         if prediction not in self._verdicts:
-            gold, predicted = self._reading, self._dialect.read(prediction)
+            predicted = self._dialect.read(prediction)
             ex, ex_paper = self._execution_scores(predicted)
-            self._verdicts[prediction] = Verdict(
-                em=exact_match(gold.query, predicted.query) if gold.query else None,
-                ex=ex,
-                # The papers count gold that they cannot parse or run as a wrong answer.
-                em_paper=bool(gold.paper_query)
-                and exact_match(gold.paper_query, predicted.paper_query),
-                ex_paper=ex_paper,
-                hardness=hardness(gold.query) if gold.query else None,
-            )
+            em, em_paper = self._match_scores(predicted)
+            self._verdicts[prediction] = Verdict(em, ex, em_paper, ex_paper, self._hardness)
         return self._verdicts[prediction]
+
+    def _match_scores(self, predicted: Reading) -> tuple[bool | None, bool]:
+        gold = self._reading
+        em = exact_match(gold.query, predicted.query) if gold.query else None
+        # The papers count gold that they cannot parse or run as a wrong answer.
+        if gold.paper_query is None:
+            return em, False
+        if gold.paper_query is gold.query and predicted.paper_query is predicted.query:
+            return em, bool(em)
+        return em, exact_match(gold.paper_query, predicted.paper_query)
 
     def _execution_scores(self, predicted: Reading) -> tuple[bool | None, bool | None]:
         if self._path is None:
