@@ -38,7 +38,7 @@ def score(
     ] = None,
 ) -> None:
     """Score predictions by exact match and by execution."""
-    from cspbench.scoring import Scorer
+    from cspbench.scoring.background import score_all
     from cspbench.scoring.prediction_files import Databases, read_official, read_pairs
 
     if file and not (gold or pred):
@@ -50,11 +50,9 @@ def score(
     if rows and rows.exists() and any(map(rows.samefile, filter(None, (file, gold, pred, table)))):
         raise UserError(f"--rows would overwrite the input {rows}. Choose another file.")
 
-    with Scorer() as scorer:
-        verdicts = [scorer.score(*pair) for pair in pairs]
-        statuses = Counter(scorer.gold_status(pair.database, pair.gold) for pair in pairs)
+    verdicts, statuses = zip(*score_all(pairs), strict=True)
     out.print(_by_hardness(verdicts))
-    for note in _coverage(verdicts, statuses):
+    for note in _coverage(verdicts, Counter(statuses)):
         out.print(note, soft_wrap=True)
     if rows:
         _write_rows(rows, pairs, verdicts)

@@ -1,6 +1,7 @@
 """Verdicts on predictions: the official ones, and the right ones."""
 
+from cspbench.scoring.background import BackgroundScorer
 from cspbench.scoring.scorer import SCORES, VERSION, GoldStatus, Scorer, Verdict
 from cspbench.scoring.sql_text import canonical
 
-__all__ = ["SCORES", "VERSION", "GoldStatus", "Scorer", "Verdict", "canonical"]
+__all__ = ["SCORES", "VERSION", "BackgroundScorer", "GoldStatus", "Scorer", "Verdict", "canonical"]

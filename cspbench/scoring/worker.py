@@ -111,7 +111,8 @@ def die_after(processor_seconds: float) -> None:
 
 def main() -> None:
     worker = Worker(marshal.loads(bytes.fromhex(sys.argv[1])))
-    with suppress(EOFError, BrokenPipeError):  # The parent has gone.
+    # Once the parent has gone, closing the pipe here keeps Python from complaining at exit.
+    with suppress(EOFError, BrokenPipeError), sys.stdout:
         while True:
             answer = worker.answer(*marshal.load(sys.stdin.buffer))
             die_after(0)
