@@ -13,7 +13,7 @@ from cspbench import data
 from cspbench.config import Config
 from cspbench.errors import UserError
 from cspbench.options import parse_assignment
-from cspbench.plan import make_plan
+from cspbench.plan import Plan, make_plan
 from cspbench.report import compare
 from cspbench.report.comparison import conditions
 from cspbench.result import Setup
@@ -54,12 +54,13 @@ def plan_jobs(grid: Grid, common: Config, *, recorded: Collection[Path] = ()) ->
         method, *assignments = re.split(r":(?=[\w.]+=)", variant)
         options = {**common.options, **dict(map(parse_assignment, assignments))}
         config = replace(common, method=method, options=options, seed=seed, order=order)
-        setup = make_plan(replace(config, stream=streams[stream])).setup
+        plan = make_plan(replace(config, stream=streams[stream]))
+        setup = plan.setup
         job = Job(replace(config, stream=stream), setup, RunFolder.of(setup, _out(config)))
         job.refresh()
         if job.result and job.result.status == "complete":
             job.state = "finished before"
-        elif _row(setup) in known:
+        elif _row(_as_ranked(plan)) in known:
             job.state = "on the leaderboard"
         jobs.setdefault(job.folder.path, job)
     return list(jobs.values())
@@ -73,6 +74,12 @@ def _row(setup: Setup) -> object:
     """A record stands for a run even after the method's code has been tidied."""
     how = setup.method, repr(sorted(setup.overrides.items())), setup.llm
     return conditions(setup), tuple(setup.order), how, setup.seed
+
+
+def _as_ranked(plan: Plan) -> Setup:
+    """A rounded copy of a checkpoint ranks with the checkpoint, whatever its files."""
+    rounded = plan.model.rounded_to
+    return plan.setup.model_copy(update={"model_files": None}) if rounded else plan.setup
 
 
 def _loaded_once(stream: Stream) -> Stream:
