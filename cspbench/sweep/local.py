@@ -2,14 +2,15 @@
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from cspbench.config import Config
 from cspbench.errors import UserError
 from cspbench.sweep.job import Job, Runner
+from cspbench.sweep.launcher import Launch, Launcher
 
 
 class Slot(NamedTuple):
@@ -24,43 +25,46 @@ class Local(Runner):
         """`each` runs at once on each of these cards, or on the default device if none is named."""
         slots = [_card(gpu) for _ in range(each) for gpu in gpus] or [Slot("", {})] * each
         self._free = slots
-        self._running: dict[Job, tuple[subprocess.Popen[bytes], Slot]] = {}
-        # Runs that each took every core would all be slower.
-        threads = str(max(1, _cores() // len(slots)))
-        self._environment = {"OMP_NUM_THREADS": threads} if len(slots) > 1 else {}
+        self._slots, self._devices = len(slots), len(slots) // each
+        self._running: dict[str, tuple[Job, Slot]] = {}
+        self._launcher: Launcher | None = None
 
     def poll(self, jobs: Sequence[Job]) -> None:
-        for job, (process, slot) in list(self._running.items()):
-            if (status := process.poll()) is not None:
-                del self._running[job]
-                self._free.append(slot)
-                job.end()
-                if status < 0 and job.log:
-                    with job.log.open("a") as log:
-                        log.write(f"\nKilled by signal {-status}. Memory may have run out.\n")
+        if not self._launcher:
+            self._launcher = Launcher(self._environment(len(jobs)), _logs(jobs[0]) / "imports.log")
+        for log, status in self._launcher.ended().items():
+            job, slot = self._running.pop(log)
+            self._free.append(slot)
+            job.end()
+            if status < 0:
+                with Path(log).open("a") as file:
+                    file.write(f"\nKilled by signal {-status}. Memory may have run out.\n")
         for job in jobs:
             if job.state == "waiting" and self._free:
-                self._start(job, self._free.pop(0))
+                self._start(job, self._free.pop(0), self._launcher)
 
     def close(self) -> None:
-        for process, _ in self._running.values():
-            process.terminate()
-        for process, _ in self._running.values():
-            process.wait()
+        if launcher := self._launcher:
+            self._launcher = None
+            launcher.close()
+        while self._running:
+            _, (job, slot) = self._running.popitem()
+            self._free.append(slot)
+            job.state = "waiting"
 
-    def _start(self, job: Job, slot: Slot) -> None:
-        job.log = job.folder.path.parent / "logs" / f"{job.folder.path.name}.log"
+    def _environment(self, jobs: int) -> dict[str, str]:
+        environment = dict(os.environ)
+        if self._slots > 1:  # Runs that each took every core would all be slower.
+            environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // self._slots)))
+        if min(jobs, self._slots) > self._devices:
+            environment["CSPBENCH_SHARED_DEVICE"] = "1"
+        return environment
+
+    def _start(self, job: Job, slot: Slot, launcher: Launcher) -> None:
+        job.log = _logs(job) / f"{job.folder.path.name}.log"
         job.log.parent.mkdir(parents=True, exist_ok=True)
-        with job.log.open("ab") as log:
-            process = subprocess.Popen(
-                # -P, so that no file of the user's in this folder hides a library.
-                [sys.executable, "-P", "-u", "-m", "cspbench", *arguments(job.config)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=self._environment | dict(os.environ) | slot.environment,
-            )
-        self._running[job] = process, slot
+        launcher.start(Launch(arguments(job.config), str(job.log), slot.environment))
+        self._running[str(job.log)] = job, slot
         job.state, job.where = "running", slot.name
 
 
@@ -75,6 +79,10 @@ def arguments(config: Config) -> list[str]:
     for key, value in config.options.items():
         words.append(f"--set={key}={value if isinstance(value, str) else json.dumps(value)}")
     return ["run", *words, "--", str(config.method)]
+
+
+def _logs(job: Job) -> Path:
+    return job.folder.path.parent / "logs"
 
 
 def _card(gpu: int) -> Slot:

@@ -1,4 +1,9 @@
 import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,11 +11,15 @@ import pytest
 from cspbench import Config, leaderboard
 from cspbench.plugins import installed
 from cspbench.sweep import Grid, Local, plan_jobs, run_jobs
-from cspbench.testing import TOY
+from cspbench.testing import TOY, toy_model
 
 
 def learned():
     return sorted(line.split() for line in Path("learned").read_text().splitlines())
+
+
+def processes():
+    return [json.loads(line) for line in Path("processes").read_text().splitlines()]
 
 
 def test_the_plan_is_the_product_and_is_the_same_each_time(command):
@@ -56,6 +65,7 @@ def test_a_failure_stops_no_other_and_a_repeat_resumes_it(command, sweep_flags, 
     first = command(*sweep)
     assert first.status == 1 and "1 of 2 runs failed" in first.err
     assert "broken on purpose" in first.err and "1 done" in first.out
+    assert {process["shared"] for process in processes()} == {"1"}
     # One fine-tune, and the pretrained model's answers to the second task.
     assert len(list(home.glob("cache/work/*.safetensors"))) == 2
 
@@ -64,6 +74,7 @@ def test_a_failure_stops_no_other_and_a_repeat_resumes_it(command, sweep_flags, 
     second = command(*sweep)
     assert second.status == 0 and "1 done, 1 finished before" in second.out
     assert [position for position, _ in learned()] == ["1"]
+    assert processes()[-1]["shared"] is None  # It was the only run left.
     rows = json.loads(command("compare", "--format=json").out)
     assert sorted(str(row["overrides"].get("sizes")) for row in rows) == ["None", "[1, 2]"]
 
@@ -75,6 +86,7 @@ def test_each_card_gets_its_share(toy, sweep_flags, monkeypatch):
     run_jobs(jobs, Local([0, 2], each=2))
     assert [job.state for job in jobs] == ["done"] * 2
     assert learned() == [["0", "5"], ["0", "7"]]
+    assert [process["shared"] for process in processes()] == [None, None]
 
 
 def test_missing_skips_what_the_leaderboard_has(command, sweep_flags, monkeypatch):
@@ -85,3 +97,73 @@ def test_missing_skips_what_the_leaderboard_has(command, sweep_flags, monkeypatc
     plan = ["sweep", "--methods=sft", "--seeds=0,1", *sweep_flags, "--streams=toy", "--dry-run"]
     assert "1 on the leaderboard, 1 waiting" in command(*plan, "--missing").out
     assert "2 waiting" in command(*plan).out
+
+
+def test_missing_takes_a_rounded_copy_for_its_checkpoint(command, sweep_flags, monkeypatch):
+    monkeypatch.setattr(leaderboard, "installed_board", lambda: Path("board"))
+    shutil.copytree(toy_model(), "copy")
+    origin = Path("copy/origin.json")
+    origin.write_text('{"name": "lab/t5", "rounded_to": "bfloat16"}')
+    command("run", "sft", "--stream", *sweep_flags[1:], "--model=copy", "--out=board")
+
+    def plan(model):
+        return command("sweep", "--methods=sft", *sweep_flags, model, "--missing", "--dry-run").out
+
+    assert "1 on the leaderboard" in plan("--model=copy")
+    assert "1 on the leaderboard" in plan("--model=lab/t5")
+    origin.write_text('{"name": "lab/t5"}')
+    assert "1 waiting" in plan("--model=copy")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks")
+def test_runs_share_their_imports_but_not_a_process(command, sweep_flags):
+    Path("torch.py").write_text("raise SystemExit('A file in this folder hid a library.')")
+    shown = command("sweep", "--methods=probe.py:die=true,probe.py", "--orders=0", *sweep_flags)
+    assert "Killed by signal 9" in shown.err and "1 failed, 1 done" in shown.out
+    first, second = processes()
+    assert first["preloaded"] and second["preloaded"] and first["pid"] != second["pid"]
+
+
+def test_runs_import_for_themselves_when_preloading_fails(command, sweep_flags, monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import sys\nif 'fork_server' in sys.orig_argv[-1]:\n    sys.modules['torch'] = None"
+    )
+    monkeypatch.setenv("PYTHONPATH", "site", prepend=os.pathsep)
+    assert command("sweep", "--methods=probe.py", "--orders=0", *sweep_flags).status == 0
+    assert not processes()[0]["preloaded"]
+    assert "imports its own libraries" in Path("runs/logs/imports.log").read_text()
+
+
+def test_a_script_with_no_main_guard_gets_the_bytes_of_run(command, sweep_flags, toy):
+    config = toy("apex", epochs=1, limit=3, options={"expert.dropout": True})
+    Path("script.py").write_text(
+        "from cspbench import Config\n"
+        "from cspbench.sweep import Grid, Local, plan_jobs, run_jobs\n"
+        "print('started')\n"
+        f"common = Config('', '', recipe='quick', model={config.model!r}, device='cpu',\n"
+        f"    options={config.options}, epochs=1, limit=3, out='swept')\n"
+        f"run_jobs(plan_jobs(Grid(['apex'], [{sweep_flags[1]!r}]), common), Local())\n"
+    )
+    uncached = os.environ | {"CSPBENCH_HOME": "another-home"}
+    assert subprocess.check_output([sys.executable, "script.py"], env=uncached) == b"started\n"
+    command("run", "apex", "--stream", *sweep_flags[1:], "--set=expert.dropout=true")
+
+    def made(out):
+        files = [*Path(out).glob("*/predictions/*"), *Path(out).glob("*/state/*.safetensors")]
+        return {file.relative_to(out): file.read_bytes() for file in files}
+
+    assert made("swept") == made("runs") and len(made("runs")) > 3
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_no_run_outlives_its_sweep(sweep_flags, wait_for, name):
+    Path("hold").touch()
+    words = [sys.executable, "-m", "cspbench", "sweep", "--methods=probe.py", *sweep_flags]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as sweep:
+        wait_for(lambda: Path("learned").exists() and len(learned()) == 2)
+        sweep.send_signal(getattr(signal, name))
+        assert ("Interrupted" in sweep.stderr.read()) == (name == "SIGTERM")
+    wait_for(lambda: not Path(f"/proc/{processes()[0]['pid']}").exists())
+    (log,) = Path("runs/logs").glob("probe*")
+    wait_for(lambda: "resumes from the last finished task" in log.read_text())

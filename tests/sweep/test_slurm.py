@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -50,15 +49,8 @@ def slurm(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 240
-    while not condition():
-        assert time.monotonic() < deadline, slurm("squeue")
-        time.sleep(0.2)
-
-
 @pytest.fixture
-def cluster(monkeypatch):
+def cluster(monkeypatch, wait_for):
     host = socket.gethostname().partition(".")[0]
     if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch"))) or os.geteuid():
         pytest.skip("this needs Slurm's daemons, and root")
@@ -83,7 +75,9 @@ def cluster(monkeypatch):
                 daemon.wait()
 
 
-def test_a_preempted_job_resumes_and_a_failed_one_is_reported(cluster, command, sweep_flags):
+def test_a_preempted_job_resumes_and_a_failed_one_is_reported(
+    cluster, command, sweep_flags, wait_for
+):
     def positions():
         path = Path("learned")
         return [line[0] for line in path.read_text().splitlines()] if path.exists() else []
