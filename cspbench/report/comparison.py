@@ -2,18 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from cspbench.errors import UserError
 from cspbench.report import labels
-from cspbench.report.pooling import Entry, Row, variant_key
+from cspbench.report.pooling import Entry, Row
+from cspbench.report.variants import Found, added, variant_keys
 from cspbench.result import Result, Setup
 from cspbench.scoring import SCORES
-from cspbench.store import RunFolder, find_runs
+from cspbench.store import Record, RunFolder, find_runs
 
-Found = tuple[RunFolder, Result]
+Keys = Mapping[RunFolder, str]
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,15 @@ def compare(
     left_out: list[str] = []
     runs = _finished(map(Path, paths), left_out)
     wanted = {conditions(result) for _, result in runs}
-    made = {_run_key(result) for _, result in runs}
-    for folder, result in _finished(beside, left_out):
-        if conditions(result) in wanted and _run_key(result) not in made:
-            runs.append((folder, result))
+    extra = [run for run in _finished(beside, left_out) if conditions(run[1]) in wanted]
+    keys = variant_keys(runs + extra)
+    made = {_run_key(run, keys) for run in runs}
+    runs += [run for run in extra if _run_key(run, keys) not in made]
 
     alike: dict[object, list[Found]] = defaultdict(list)
-    for folder, result in _distinct(runs, left_out):
+    for folder, result in _distinct(runs, keys, left_out):
         alike[conditions(result), tuple(result.order)].append((folder, result))
-    groups = (_group(found, left_out, read_predictions) for found in alike.values())
+    groups = (_group(found, keys, left_out, read_predictions) for found in alike.values())
     return Comparison([group for group in groups if group.rows], left_out)
 
 
@@ -73,8 +74,9 @@ def conditions(setup: Setup) -> object:
     )
 
 
-def _run_key(setup: Setup) -> object:
-    return conditions(setup), tuple(setup.order), variant_key(setup), setup.seed
+def _run_key(run: Found, keys: Keys) -> object:
+    folder, setup = run
+    return conditions(setup), tuple(setup.order), keys[folder], setup.seed
 
 
 def _finished(paths: Iterable[Path], left_out: list[str]) -> list[Found]:
@@ -102,26 +104,31 @@ def finished_result(folder: RunFolder) -> Result:
     return result
 
 
-def _distinct(runs: list[Found], left_out: list[str]) -> Iterable[Found]:
-    """A copy of a run is no second seed. The one with the most databases stays."""
+def _distinct(runs: list[Found], keys: Keys, left_out: list[str]) -> Iterable[Found]:
+    """A copy of a run is no second seed. The one with the most databases stays: of those a run
+    before a record, and then the latest record."""
+
+    def merit(run: Found) -> tuple[int, bool, str]:
+        return len(run[1].data.databases), not isinstance(run[0], Record), added(run[1])
+
     kept: dict[object, Found] = {}
-    for folder, result in sorted(runs, key=lambda run: -len(run[1].data.databases)):
-        first, _ = kept.setdefault(_run_key(result), (folder, result))
+    for folder, result in sorted(runs, key=merit, reverse=True):
+        first, _ = kept.setdefault(_run_key((folder, result), keys), (folder, result))
         if first is not folder:
             left_out.append(f"{folder.path} is the same run as {first.path}.")
     return sorted(kept.values(), key=lambda run: (run[1].stream, run[1].order))
 
 
-def _group(runs: list[Found], left_out: list[str], read_predictions: bool) -> Group:
+def _group(runs: list[Found], keys: Keys, left_out: list[str], read_predictions: bool) -> Group:
     databases = [set(result.data.databases.items()) for _, result in runs]
     shared = frozenset(name for name, _ in set.intersection(*databases))
     pools: dict[str, list[Entry]] = defaultdict(list)
     for folder, result in sorted(runs, key=lambda run: run[1].seed):
         entry = Entry(folder, result, shared)
         try:
-            if read_predictions:
+            if read_predictions or shared != result.data.databases.keys():
                 _check_rows(entry)
-            pools[variant_key(entry.result)].append(entry)
+            pools[keys[folder]].append(entry)
         except UserError as error:
             left_out.append(str(error))
 
@@ -130,7 +137,7 @@ def _group(runs: list[Found], left_out: list[str], read_predictions: bool) -> Gr
     for (key, entries), name in zip(pools.items(), names, strict=True):
         # Two versions of a method's code have the same name.
         suffix = f" #{key[:6]}" if names.count(name) > 1 else ""
-        rows.append(Row((labels.variant(entries[0].result) + suffix).strip(), entries))
+        rows.append(Row(key, (labels.variant(entries[0].result) + suffix).strip(), entries))
     rows.sort(key=lambda row: (row.setup.bound, -(row.metric("em", "acc_a").mean or 0), row.label))
     return Group(rows, any(len(own) != len(shared) for own in databases))
 

@@ -41,11 +41,13 @@ def against(comparison: Comparison, name: str, scores: tuple[str, ...]) -> list[
 
 
 def _find(group: Group, name: str) -> Row | None:
-    """By its method and any words of its variant. The plainest variant that has them is meant."""
+    """By its method and any words of its variant. The plainest variant that has them is meant,
+    and a user's own run before the leaderboard's."""
     method, *words = name.replace(":", " ").split() or [""]
     rows = [x for x in group.rows if x.setup.method == method and {*words} <= {*x.variant.split()}]
     fewest = min((len(row.setup.overrides) for row in rows), default=0)
     rows = [row for row in rows if len(row.setup.overrides) == fewest]
+    rows = [row for row in rows if not row.is_recorded] or rows
     if len(rows) > 1:
         raise UserError(f"--against could mean {' or '.join(repr(x.label) for x in rows)}.")
     return rows[0] if rows else None

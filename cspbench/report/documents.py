@@ -1,7 +1,7 @@
 """Lays a sheet out in Markdown and in LaTeX. Whatever a name holds, it stays text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cspbench.report.sheets import LABELS, Cell, Sheet
 
@@ -22,24 +22,31 @@ _LATEX = str.maketrans(
 )
 
 
+def markdown_text(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", text)
+
+
+def markdown_table(
+    labels: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]
+) -> str:
+    """With columns of labels and then of numbers. Every cell is already Markdown."""
+    rule = ["---"] * len(labels) + ["---:"] * len(numbers)
+    return "\n".join(f"| {' | '.join(row)} |" for row in ([*labels, *numbers], rule, *rows))
+
+
 def markdown(sheet: Sheet) -> str:
-    def row(texts: Iterable[str]) -> str:
-        return f"| {' | '.join(texts)} |"
-
-    def escaped(text: str) -> str:
-        return _MARKDOWN.sub(r"\\\g<0>", text)
-
     def figures(cell: Cell) -> str:
-        return escaped(" / ".join(f"{x.text} {x.spread}".strip() for x in cell))
+        return " / ".join(f"{x.text} {x.spread}".strip() for x in cell)
 
     prefixes = [f"{x.split()[0]} " for x in sheet.orders] if len(sheet.orders) > 1 else [""]
     columns = [prefix + column for prefix in prefixes for column in sheet.columns]
-    lines = [f"### {escaped(sheet.title)}", "", row([*LABELS, *columns])]
-    lines.append(row([*["---"] * len(LABELS), *["---:"] * len(columns)]))
+    rows = []
     for name, section in sheet.sections.items():
-        lines += [row([f"*{name}*", *[""] * (len(LABELS) + len(columns) - 1)])] if name else []
-        lines += [row([*map(escaped, x.labels), *map(figures, sheet.cells(x))]) for x in section]
-    return "\n".join([*lines, "", " ".join(map(escaped, sheet.notes)), ""])
+        rows += [[f"*{name}*", *[""] * (len(LABELS) + len(columns) - 1)]] if name else []
+        texts = ([*line.labels, *map(figures, sheet.cells(line))] for line in section)
+        rows += [list(map(markdown_text, row)) for row in texts]
+    title, notes = markdown_text(sheet.title), " ".join(map(markdown_text, sheet.notes))
+    return f"### {title}\n\n{markdown_table(LABELS, columns, rows)}\n\n{notes}\n"
 
 
 def latex(sheet: Sheet) -> str:

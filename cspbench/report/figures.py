@@ -16,6 +16,7 @@ from cspbench.files import replacing
 from cspbench.report import labels
 from cspbench.report.comparison import Group
 from cspbench.report.pooling import Row, pooled
+from cspbench.report.sheets import UNTIMED
 from cspbench.report.view import View
 from cspbench.result import Matrix
 
@@ -72,7 +73,9 @@ class Plots:
         group, score = self.group, self._score
         caption = "Accuracy on the tasks so far, after each."
         yield Plot("stream", caption, _over_stream(group, score))
-        yield Plot("cost", "Final accuracy against cost.", _against_cost(group, score))
+        untimed = any(row.seconds.mean is None for row in group.rows)
+        caption = "Final accuracy against cost." + f" {UNTIMED}" * untimed
+        yield Plot("cost", caption, _against_cost(group, score))
 
     def of_row(self, row: Row) -> Iterator[Plot]:
         figure = self._accuracy.showing(row, _mean_matrix(row, self._score))
@@ -126,13 +129,19 @@ def _short(text: str) -> str:
     return text if len(text) <= LONGEST_LABEL else text[: LONGEST_LABEL - 1] + "…"
 
 
+def _beside_a_legend(rows: Sequence[Row]) -> Figure:
+    """With room for a legend of any length."""
+    longest = max(len(_short(row.label)) for row in rows)
+    return _figure(max(7, 5.5 + 0.07 * longest), max(3.2, 0.4 + 0.2 * len(rows)))
+
+
 def _legend(figure: Figure, axes: Axes, rows: Sequence[Row]) -> None:
     names = [_short(row.label) for row in rows]
     figure.legend(axes.lines, names, loc="outside right center", frameon=False)
 
 
 def _over_stream(group: Group, score: str) -> Figure:
-    figure, order = _figure(7, 3.2), group.setup.order
+    figure, order = _beside_a_legend(group.rows), group.setup.order
     axes = figure.add_subplot(xlabel="After task", ylabel=f"ACC_a so far ({score}, %)")
     for index, row in enumerate(group.rows):
         means = [pooled(x[: step + 1]).mean for step, x in enumerate(_mean_matrix(row, score))]
@@ -145,19 +154,23 @@ def _over_stream(group: Group, score: str) -> Figure:
 
 
 def _against_cost(group: Group, score: str) -> Figure:
-    figure = _figure(7, 3.2)
-    time, size = figure.subplots(1, 2, sharey=True)
-    for index, row in enumerate(group.rows):
-        accuracy = np.array([row.metric(score, "acc_a").mean], float)
-        look = _look(index, row) | {"linestyle": "", "markersize": 7, "clip_on": False}
-        time.plot((row.seconds.mean or 0) / 60, accuracy, **look)
-        size.plot((row.stored_parameters.mean or 0) / 1e6, accuracy, **look)
-    time.set(xlabel="Minutes", ylabel=f"ACC_a ({score}, %)")
-    size.set(xlabel="Stored parameters (millions)")
-    for axes in (time, size):
-        axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.05 * axes.get_ylim()[1]))
+    costs: dict[str, Sequence[float | None]] = {
+        "Minutes": [x and x / 60 for x in (row.seconds.mean for row in group.rows)],
+        "Stored parameters (millions)": [(x.stored_parameters.mean or 0) / 1e6 for x in group.rows],
+    }
+    if all(minutes is None for minutes in costs["Minutes"]):
+        del costs["Minutes"]
+    figure = _beside_a_legend(group.rows)
+    panels = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
+    for axes, (name, values) in zip(panels, costs.items(), strict=True):
+        for index, (row, cost) in enumerate(zip(group.rows, values, strict=True)):
+            point = np.array([cost, row.metric(score, "acc_a").mean], float)
+            look = _look(index, row) | {"linestyle": "", "markersize": 7}
+            axes.plot(*point, **look, clip_on=False, in_layout=False)
+        axes.set(xlabel=name, xlim=(0, 1.1 * axes.get_xlim()[1]))
         axes.grid(alpha=0.3)
-    _legend(figure, time, group.rows)
+    panels[0].set(ylabel=f"ACC_a ({score}, %)", ylim=(0, 1.1 * panels[0].get_ylim()[1]))
+    _legend(figure, panels[0], group.rows)
     return figure
 
 

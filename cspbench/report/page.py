@@ -12,6 +12,7 @@ from cspbench.errors import UserError
 from cspbench.leaderboard.gold import Gold
 from cspbench.report import figures, labels
 from cspbench.report.comparison import Group
+from cspbench.report.footnotes import notes_of
 from cspbench.report.pooling import Row
 from cspbench.report.sheets import LABELS, sheets
 from cspbench.report.view import View
@@ -63,7 +64,7 @@ def _row(row: Row, score: str, gold: dict[str, Example]) -> dict[str, Any]:
     shown = (wrong[index * len(wrong) // count] for index in range(count))
     return {
         "label": row.label,
-        "notes": entry.result.notes,
+        "notes": notes_of([row]),
         "summary": f"{count} of the {len(wrong)} wrong by {score}, at seed {entry.result.seed}",
         "wrong": [
             {

@@ -6,9 +6,8 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from cspbench.files import digest
-from cspbench.result import Metrics, Result, Scored, Setup
-from cspbench.store import RunFolder
+from cspbench.result import Metrics, Result, Scored
+from cspbench.store import Record, RunFolder
 from cspbench.summary import with_step
 
 
@@ -23,9 +22,10 @@ def pooled(values: Iterable[float | None]) -> Pooled:
     return Pooled(fmean(known) if known else None, stdev(known) if len(known) > 1 else None)
 
 
-def variant_key(setup: Setup) -> str:
-    """The same for two runs that differ only in their conditions and seed."""
-    return digest(setup.method, setup.method_code, setup.options, setup.llm, setup.llm_files)
+def is_timed(result: Result) -> bool:
+    """The seconds of a run that ever shared its device say nothing about its method."""
+    machines = [result.environment, *result.environment.get("earlier", ())]
+    return not any(machine.get("shared_device") for machine in machines)
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Row:
+    key: str
+    """The same for this variant's rows in other groups."""
     variant: str
     entries: Sequence[Entry]
     """One for each seed."""
@@ -73,6 +75,11 @@ class Row:
     @property
     def label(self) -> str:
         return f"{self.setup.method} {self.variant}".strip()
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether it is wholly from a leaderboard."""
+        return all(isinstance(entry.folder, Record) for entry in self.entries)
 
     def pool(self, value: Callable[[Result], float | None]) -> Pooled:
         return pooled(value(entry.result) for entry in self.entries)
@@ -86,7 +93,7 @@ class Row:
 
     @property
     def seconds(self) -> Pooled:
-        return self.pool(lambda result: result.cost.seconds)
+        return self.pool(lambda result: result.cost.seconds if is_timed(result) else None)
 
     @property
     def stored_parameters(self) -> Pooled:

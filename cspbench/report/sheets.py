@@ -9,14 +9,15 @@ from cspbench.plugins import installed
 from cspbench.report import labels
 from cspbench.report.comparison import Group, conditions
 from cspbench.report.differences import COVERS, Differences
+from cspbench.report.footnotes import Footnotes
 from cspbench.report.labels import METRICS, number, printable
-from cspbench.report.pooling import Pooled, Row, variant_key
+from cspbench.report.pooling import Pooled, Row, is_timed
 from cspbench.report.published import CREDIT, Quoted, quoted_beside
 from cspbench.report.view import EXTRA_COLUMNS, View
-from cspbench.store import Record
 
 LABELS = ("Method", "Variant", "Uses")
 RANKED, BOUNDS, QUOTED = "", "Bounds", "Quoted"
+UNTIMED = "Runs that shared their device have no time."
 
 
 class Figure(NamedTuple):
@@ -66,8 +67,8 @@ def sheets(view: View) -> Iterator[Sheet]:
 
 
 def _ranking(groups: Sequence[Group], view: View) -> Sheet:
-    """One order's group, or the warm start's beside the cold start's."""
-    rows = [row for group in groups for row in group.rows]
+    """One order's group, or the warm start's beside the cold start's, ranked by the fuller."""
+    rows = [row for group in sorted(groups, key=lambda x: -len(x.rows)) for row in group.rows]
     with_seeds = any(len(row.entries) > 1 for row in rows)
     columns = [*METRICS.values(), *map(EXTRA_COLUMNS.__getitem__, view.columns)]
     sheet = Sheet(
@@ -76,28 +77,27 @@ def _ranking(groups: Sequence[Group], view: View) -> Sheet:
         columns + ["Seeds"] * with_seeds,
         notes=list(_notes(groups, view, with_seeds)),
     )
-    mixed = len({_is_recorded(row) for row in rows}) > 1
-    lines: dict[str, Line] = {}
+    mixed = len({row.is_recorded for row in rows}) > 1
+    variants: dict[str, list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.setup.bound):
-        if (key := variant_key(row.setup)) not in lines:
-            lines[key] = Line(_labels(row, "†" * (mixed and _is_recorded(row))), {})
-            sheet.sections.setdefault(BOUNDS if row.setup.bound else RANKED, []).append(lines[key])
-        seeds: Cell = (Figure(len(row.entries), str(len(row.entries))),)
-        lines[key].cells[labels.order(row.setup)] = _cells(row, view) + [seeds] * with_seeds
-    if mixed:
-        sheet.notes.append("† From the leaderboard.")
+        variants[row.key].append(row)
+    footnotes = Footnotes()
+    for own in variants.values():
+        line = Line(_labels(own, footnotes, "†" * (mixed and own[0].is_recorded)), {})
+        sheet.sections.setdefault(BOUNDS if own[0].setup.bound else RANKED, []).append(line)
+        for row in own:
+            seeds: Cell = (Figure(len(row.entries), str(len(row.entries))),)
+            line.cells[labels.order(row.setup)] = _cells(row, view) + [seeds] * with_seeds
+    sheet.notes += ["† From the leaderboard."] * mixed + footnotes.lines()
     if view.published:
         _quote(sheet, quoted_beside(groups[0].setup.stream, groups[0].setup.model))
     return sheet
 
 
-def _is_recorded(row: Row) -> bool:
-    return all(isinstance(entry.folder, Record) for entry in row.entries)
-
-
-def _labels(row: Row, mark: str = "") -> tuple[str, str, str]:
-    method, uses = row.setup.method + mark, labels.uses(row.setup.needs)
-    return printable(method), printable(row.variant), printable(uses)
+def _labels(rows: Sequence[Row], footnotes: Footnotes, mark: str = "") -> tuple[str, str, str]:
+    """Of a line that shows one variant's rows."""
+    setup, variant = rows[0].setup, (rows[0].variant + footnotes.mark(rows)).strip()
+    return printable(setup.method + mark), printable(variant), printable(labels.uses(setup.needs))
 
 
 def _cells(row: Row, view: View) -> list[Cell]:
@@ -116,28 +116,38 @@ def _figure(pooled: Pooled, unit: float = 1) -> Figure:
 
 
 def _notes(groups: Sequence[Group], view: View, with_seeds: bool) -> Iterator[str]:
-    setup, results = groups[0].setup, [x.result for group in groups for x in group.entries]
+    rows = [row for group in groups for row in group.rows]
     seeds = "mean ± standard deviation over seeds" if with_seeds else "of one seed"
     yield f"Scores are {'/'.join(view.scores) if view.published else 'EM/EX'} in percent, {seeds}."
+    yield from caveats(groups, rows)
+    if "time" in view.columns:
+        results = [entry.result for row in rows for entry in row.entries]
+        if devices := sorted({_device(x.environment) for x in results if is_timed(x)}):
+            yield printable(f"Minutes are of learning and predicting, on {' or '.join(devices)}.")
+        if not all(map(is_timed, results)):
+            yield UNTIMED
+    if len({str(group.setup.versions) for group in view.comparison.groups}) > 1:
+        yield printable(f"Versions: {groups[0].setup.versions}")
+
+
+def caveats(groups: Sequence[Group], rows: Sequence[Row]) -> Iterator[str]:
+    """What a reader must know of a table that shows these rows of these groups."""
+    setup, count = groups[0].setup, sum(groups[0].setup.test_sizes)
     if setup.limit or setup.recipe == "quick":
-        rows = sum(setup.test_sizes)
-        yield f"A subsample with {rows} {setup.split} rows, not to be read as a full-size result."
+        yield f"A subsample with {count} {setup.split} rows, not to be read as a full-size result."
     if any(group.shared_databases_only for group in groups):
         yield "EX is over the databases that all of these runs had."
-    if (executed := sum(setup.scored_rows.get("ex", ()))) < sum(setup.test_sizes):
-        yield f"EX covers {executed} of {sum(setup.test_sizes)} rows."
-    if any(result.bound for result in results):
+    if (executed := sum(setup.scored_rows.get("ex", ()))) < count:
+        yield f"EX covers {executed} of {count} rows."
+    if any(row.setup.bound for row in rows):
         yield "Bounds are told the task, or keep all the data, and are not ranked."
-    if "time" in view.columns:
-        devices = sorted({_device(result.environment) for result in results})
-        yield printable(f"Minutes are of learning and predicting, on {' or '.join(devices)}.")
-    if len({str(group.setup.versions) for group in view.comparison.groups}) > 1:
-        yield printable(f"Versions: {setup.versions}")
 
 
 def _device(environment: dict[str, object]) -> str:
-    device, threads = environment.get("device"), environment.get("threads")
-    return f"{threads} CPU thread{'s' * (threads != 1)}" if device == "cpu" else str(device)
+    device, threads, kernels = map(environment.get, ("device", "threads", "kernels"))
+    if device == "cpu":
+        return f"{threads} CPU thread{'s' * (threads != 1)}"
+    return f"{device} with {kernels} kernels" if kernels else str(device)
 
 
 def _quote(sheet: Sheet, quoted: Sequence[Quoted]) -> None:
@@ -163,6 +173,8 @@ def _difference_sheet(differences: Differences, view: View) -> Sheet:
     baseline, order = differences.baseline, labels.order(differences.baseline.setup)
     title = f"Difference from {baseline.label}: {labels.conditions(baseline.setup)}"
     sheet = Sheet(printable(title), [order], list(METRICS.values()), notes=[COVERS])
+    footnotes = Footnotes()
+    sheet.title += footnotes.mark([baseline])
     for row, found in differences.rows:
         cells = [
             tuple(
@@ -174,5 +186,6 @@ def _difference_sheet(differences: Differences, view: View) -> Sheet:
             for metric in METRICS
         ]
         section = sheet.sections.setdefault(BOUNDS if row.setup.bound else RANKED, [])
-        section.append(Line(_labels(row), {order: cells}))
+        section.append(Line(_labels([row], footnotes), {order: cells}))
+    sheet.notes += footnotes.lines()
     return sheet

@@ -9,6 +9,7 @@ from typing import Any
 
 from cspbench.plugins import installed
 from cspbench.report import labels
+from cspbench.report.footnotes import notes_of
 from cspbench.report.pooling import Row
 from cspbench.report.published import quoted_beside
 from cspbench.report.view import View
@@ -68,6 +69,7 @@ def _pooled(row: Row) -> dict[str, Any]:
         "std": {score: {k: x.std for k, x in own.items()} for score, own in pools.items()},
         "seconds": row.seconds.mean,
         "stored_parameters": row.stored_parameters.mean,
+        "notes": notes_of([row]),
         "folders": [str(entry.folder.path) for entry in row.entries],
     }
 
@@ -80,6 +82,7 @@ def as_csv(view: View) -> str:
     rows = []
     for found in objects(view):
         found |= {"needs": labels.uses(found.get("needs", {})), "overrides": {}, "folders": {}}
+        found["notes"] = " ".join(found.get("notes", ()))
         metrics = found.pop("metrics")
         rows.append(dict(_flat(found | metrics)))
     columns = list(dict.fromkeys(column for row in rows for column in row))

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from cspbench import Config, Method, Needs, Prediction, Routing
@@ -41,6 +43,20 @@ def make(toy, command):
         return run(Config(methods[method], stream, **changes)).folder
 
     return make
+
+
+@pytest.fixture
+def amend():
+    """Changes keys of a run's result.json. A dictionary is added to, and not replaced."""
+
+    def amend(folder, **changes):
+        result = json.loads((path := folder / "result.json").read_text())
+        for key, value in changes.items():
+            result[key] = result[key] | value if isinstance(value, dict) else value
+        path.write_text(json.dumps(result))
+        return folder
+
+    return amend
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import pytest
 from cspbench import leaderboard
 from cspbench.leaderboard import board, installed_board
 from cspbench.plugins import installed
+from cspbench.report import compare
+from cspbench.store import find_run
 from cspbench.testing import TOY
 
 
@@ -59,6 +61,7 @@ def test_records_join_the_runs_that_they_rank_with(record, make, command):
         (lambda result, steps: steps[0][3].update(pred="SELECT 1"), "em of the row 0/test/3"),
         (lambda result, steps: steps[2].pop(0), "one prediction for each"),
         (lambda result, steps: steps[2].append(steps[2][3]), "one prediction for each"),
+        (lambda result, steps: result.update(order=[0, 1, 1]), "a task twice"),
         (lambda result, steps: steps.pop(), "damaged"),
     ],
 )
@@ -88,6 +91,37 @@ def test_dev_runs_stay_off_and_no_other_readme_is_overwritten(record, make, comm
     Path("README.md").write_text("Mine.")
     assert command("leaderboard", "add", make().path, "--board=.").status == 2
     assert Path("README.md").read_text() == "Mine."
+
+
+def test_records_of_later_code_join_their_row(record, make, amend, command):
+    later = {"method_code": "later", "options": {"new": 1}, "environment": {"new": "key"}}
+    for seed in (0, 1):
+        run = amend(make("routed", seed=seed).path, **later)
+        assert command("leaderboard", "add", run).status == 0
+    found = compare(["leaderboard"])
+    ((row,),) = [group.rows for group in found.groups]
+    assert [(x.result.seed, x.result.method_code) for x in row.entries] == [
+        (0, "later"),
+        (1, "later"),
+    ]
+    assert f"- {record.name} is the same run as" in Path("leaderboard/README.md").read_text()
+
+
+def test_a_users_edit_of_a_method_stands_apart_from_its_record(record, amend, command):
+    amend(Path("runs", record.name), method_code="edited")
+    rows = json.loads(command("compare", "--format=json", "--against=routed").out)
+    assert {x["folders"][0]: "against" in x for x in rows} == {
+        f"runs/{record.name}": False,
+        str(record): True,
+    }
+
+
+def test_a_record_of_the_first_release_opens_whole(command):
+    record = find_run(Path(__file__).parent / "records")
+    result = record.result()
+    assert (result.format, result.method, result.finished_tasks) == (1, "peft", 7)
+    assert len(record.predictions(6)) == sum(result.test_sizes) == 168
+    assert "8.9 / 7.7" in command("compare", record.path, "--format=md").out
 
 
 def test_the_page_is_not_stale():

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
+from cspbench.report import compare, figures
+
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
@@ -37,6 +39,32 @@ def test_the_page_in_a_browser(make, command, hostile):
         ]
         assert events == [("request", address)]
         browser.close()
+
+
+def test_each_row_has_its_own_numbers_on_the_shared_heat_map(make):
+    make(), make(answer="max")
+    (group,) = compare().groups
+    plots = figures.Plots(group, "em")
+    for row in group.rows:
+        axes = next(plots.of_row(row)).figure.axes[0]
+        matrix = [x for step in row.setup.matrix["em"] for x in step]
+        assert [x.get_text() for x in axes.texts] == [
+            "" if x is None else f"{x:.0f}" for x in matrix
+        ]
+        assert axes.get_title() == row.label
+
+
+def test_no_time_is_plotted_for_a_shared_device(make, amend):
+    def plotted():
+        _, cost = figures.Plots(compare().groups[0], "em").of_group()
+        return {
+            x.get_xlabel(): [f"{y.get_xdata()[0]:.0f}" for y in x.lines] for x in cost.figure.axes
+        }
+
+    amend(make(answer="max").path, environment={"shared_device": True})
+    assert "Minutes" not in plotted()
+    amend(make().path, cost={"seconds": 120.0})
+    assert plotted()["Minutes"] == ["2", "nan"]
 
 
 def test_figures_are_written_for_a_paper(make, command):

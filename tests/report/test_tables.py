@@ -130,13 +130,47 @@ def test_the_quoted_figures_are_the_papers(reference):
     assert ours == theirs
 
 
-def test_names_stay_text(make, command, hostile):
-    make(answer=hostile, stream=replace(TOY, name=hostile))
+@pytest.mark.parametrize(
+    "shared", [{"shared_device": True}, {"earlier": [{"shared_device": True}]}]
+)
+def test_a_run_that_shared_its_device_has_no_time(make, amend, command, shared):
+    amend(make().path, cost={"seconds": 120.0})
+    for other in (make(seed=1), make(answer="max")):
+        amend(other.path, cost={"seconds": 46620.0}, environment=shared)  # 777 minutes.
+    assert [row["seconds"] for row in rows_of(command)] == [120, None]
+    for form in ("table", "csv", "md", "latex"):
+        shown = command("compare", "--columns=time", f"--format={form}").out
+        assert "777" not in shown and "46620" not in shown
+        assert form == "csv" or "shared their device" in shown
+
+
+def test_a_note_stands_wherever_its_run_does(make, amend, command):
+    amend(make().path, notes=["It diverged."])
+    make(seed=1)
+    for method in ("told", "routed"):
+        amend(make(method).path, notes=["Tuned on test rows."])
+    for form in ("table", "json", "csv", "md", "latex", "html"):
+        shown = command("compare", f"--format={form}").out
+        assert "It diverged. (warm start, seed 0)" in shown and "Tuned on test rows." in shown
+    shown = command("compare", "--format=md").out
+    assert "| fixed | (note 1) |" in shown and shown.count("(note 2)") == 2
+    assert "Note 2: Tuned on test rows." in shown
+
+
+def test_the_order_with_more_runs_ranks_the_table(make, command):
+    make(answer="none"), make(cold_start=True), make(answer="none", cold_start=True)
+    lines = command("compare", "--format=md").out.splitlines()
+    assert [x.split("|")[2].strip() for x in lines if "fixed" in x] == ["", "answer=none"]
+
+
+def test_names_stay_text(make, amend, command, hostile):
+    amend(make(answer=hostile, stream=replace(TOY, name=hostile)).path, notes=[hostile])
     plain = hostile.replace("\x1b", r"\x1b").replace("\n", r"\n")
     assert "\x1b" not in command("compare").out
 
     (row,) = csv.DictReader(io.StringIO(command("compare", "--format=csv").out))
     assert row["stream"] == f"'{plain}" and float(row["em_acc_a"]) == 0
+    assert row["notes"] == f"'{plain}"
 
     parser = MarkdownIt("commonmark").enable("table")
     inline = [x for x in parser.parse(command("compare", "--format=md").out) if x.children]

@@ -1,0 +1,160 @@
+"""The leaderboard's page, in Markdown that is narrow enough for GitHub."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from cspbench.leaderboard import ledger
+from cspbench.report import Group, Row, compare, labels
+from cspbench.report.documents import markdown_table, markdown_text
+from cspbench.report.footnotes import Footnotes
+from cspbench.report.labels import number
+from cspbench.report.published import Quoted
+from cspbench.report.sheets import caveats
+from cspbench.report.variants import added
+
+SIGNATURE = "by `cspbench leaderboard`"
+HEADING = f"""\
+# Leaderboard
+
+Generated {SIGNATURE} from the records in this folder.
+[How they were made, and how to add one](../docs/leaderboard.md).
+
+Scores are exact match on test rows, in percent, except where marked EX (execution). ± is the
+standard deviation over seeds. [What the columns mean](../docs/runs.md#the-protocol)."""
+ABLATIONS = "Each method's defaults are in bold, above its other runs."
+LEDGER = f"""\
+ACC_a by `{ledger.SCORE}`, the [paper's way of scoring](../docs/scoring.md), beside Tables 1 and 5
+of the APEX paper, "Discarding the Crutches". Its backbone is t5-base-lm-adapt, and its recipe is
+far longer. A gap of more than {ledger.TOLERANCE:g} points, either way, is a miss."""
+COLUMNS = ("ACC_a", "ACC_a (EX)", "ACC_w", "BWT", "FWT", "Novel SQL", "Seeds")
+
+
+def page(board: Path) -> str:
+    comparison = compare([board])
+    groups = sorted(comparison.groups, key=_prominence)
+    found = ledger.ledger([row for group in groups for row in group.rows])
+    front = [x for group in groups[:1] for x in _at_defaults(group)]
+    changes = [x for group in groups for x in _with_changes(group)]
+    sections = {
+        "Methods at their defaults": front + _warning(found),
+        "Other streams and orders": [x for group in groups[1:] for x in _at_defaults(group)],
+        "Ablations and other settings": changes and [ABLATIONS, *changes],
+        "Ours against the paper": list(_against_the_paper(found)),
+        "Left out": [f"- {_text(x.replace(f'{board}{os.sep}', ''))}" for x in comparison.left_out],
+    }
+    blocks = [x for title, body in sections.items() if body for x in (f"## {title}", *body)]
+    return "\n\n".join([HEADING, *blocks]) + "\n"
+
+
+def _prominence(group: Group) -> tuple[object, ...]:
+    """Full size comes first, and of those `combined` from a cold start."""
+    setup = group.setup
+    is_small = not ledger.is_like_the_papers(setup)
+    is_unusual = setup.recipe != "standard"
+    return is_small, is_unusual, setup.stream, setup.order_name, -len(group.rows), setup.order
+
+
+def _defaults(group: Group) -> list[Row]:
+    """One row for each method. If its defaults have changed, that of the latest record."""
+    plain = (row for row in group.rows if not row.setup.overrides)
+    by_age = sorted(plain, key=lambda row: max(added(entry.stored) for entry in row.entries))
+    latest = {row.setup.method: row for row in by_age}
+    return [row for row in group.rows if row is latest.get(row.setup.method)]
+
+
+def _at_defaults(group: Group) -> Iterator[str]:
+    if rows := _defaults(group):
+        yield from _scores(group, rows)
+
+
+def _with_changes(group: Group) -> Iterator[str]:
+    defaults = _defaults(group)
+    by_method: dict[str, list[Row]] = defaultdict(list)
+    for row in (row for row in group.rows if row not in defaults):
+        by_method[row.setup.method].append(row)
+    rows = []
+    for method, changed in by_method.items():
+        rows += [row for row in defaults if row.setup.method == method] + changed
+    if rows:
+        yield from _scores(group, rows, bold=defaults)
+
+
+def _scores(group: Group, rows: Sequence[Row], bold: Sequence[Row] = ()) -> Iterator[str]:
+    footnotes, lines = Footnotes(), list[list[str]]()
+    for bound in (False, True):
+        section = [row for row in rows if row.setup.bound == bound]
+        lines += [["*Bounds*", *[""] * len(COLUMNS)]] if bound and section else []
+        for row in section:
+            uses = labels.uses(row.setup.needs)
+            name = _text(row.label + (uses and f" [{uses}]"))
+            name = f"**{name}**" if row in bold else name
+            lines.append([name + footnotes.mark([row]), *_figures(row)])
+    yield f"### {_text(labels.conditions(group.setup))}"
+    yield markdown_table(["Method"], COLUMNS, lines)
+    yield from map(_text, footnotes.lines())
+    if remarks := " ".join(caveats([group], rows)):
+        yield _text(remarks)
+
+
+def _figures(row: Row) -> list[str]:
+    acc_a = [row.metric(score, "acc_a") for score in ("em", "ex")]
+    others = [*(row.metric("em", name) for name in ("acc_w", "bwt", "fwt")), row.novel_sql("em")]
+    return [
+        *(number(x.mean) + ("" if x.std is None else f" ±{number(x.std)}") for x in acc_a),
+        *(number(x.mean) for x in others),
+        str(len(row.entries)),
+    ]
+
+
+def _warning(found: ledger.Ledger) -> list[str]:
+    missed = sorted({pair.ours.setup.method for pair in found.pairs if pair.is_miss})
+    link = "[miss the paper's figures](#ours-against-the-paper)"
+    return [f"Runs of these methods {link}: {_text(', '.join(missed))}."] if missed else []
+
+
+def _against_the_paper(found: ledger.Ledger) -> Iterator[str]:
+    if not found.pairs:
+        return
+    methods = [pair.ours.setup.method for pair in found.pairs]
+    pairs = sorted(found.pairs, key=lambda pair: methods.index(pair.ours.setup.method))
+    footnotes = Footnotes()
+    lines = [_ledger_line(pair, footnotes) for pair in pairs]
+    yield LEDGER
+    yield markdown_table(["Method", "Setting", "Result"], ["Ours", "Paper", "Gap"], lines)
+    yield from map(_text, footnotes.lines())
+    if found.not_run:
+        yield "### Not yet run"
+        yield "The paper's figures that have no run of ours beside them."
+        yield _not_run(found.not_run)
+    others = dict.fromkeys(f"{x.method} ({x.backbone})" for x in found.other_backbones)
+    yield f"With other backbones only, the paper also has {' and '.join(others)}."
+
+
+def _ledger_line(pair: ledger.Pair, footnotes: Footnotes) -> list[str]:
+    row, setup, gap = pair.ours, pair.ours.setup, pair.gap
+    name = _quoted_name(pair.theirs) if pair.theirs else setup.method
+    setting = f"{setup.stream}, {setup.order_name}"
+    setting += "" if setup.recipe == "standard" else f", {setup.recipe} recipe"
+    verdict = "not in the paper" if gap is None else "**misses**" if pair.is_miss else "matches"
+    ours, theirs = row.metric(ledger.SCORE, "acc_a").mean, ledger.acc_a(pair.theirs)
+    figures = number(ours), number(theirs), "-" if gap is None else f"{gap:+z.1f}"
+    return [_text(name) + footnotes.mark([row]), _text(setting), verdict, *figures]
+
+
+def _not_run(quoted: Sequence[Quoted]) -> str:
+    settings = [f"{stream}, {order}" for stream in ledger.STREAMS for order in ledger.ORDERS]
+    cells: dict[str, dict[str, str]] = defaultdict(lambda: dict.fromkeys(settings, ""))
+    for x in quoted:
+        cells[_quoted_name(x)][f"{x.stream}, {x.order_name}"] = number(ledger.acc_a(x))
+    lines = [[_text(name), *figures.values()] for name, figures in sorted(cells.items())]
+    return markdown_table(["Method"], settings, lines)
+
+
+def _quoted_name(quoted: Quoted) -> str:
+    return f"{quoted.method} {quoted.variant}".strip()
+
+
+def _text(text: str) -> str:
+    return markdown_text(labels.printable(text))

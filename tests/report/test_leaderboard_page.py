@@ -1,0 +1,86 @@
+"""The page's tables and its ledger, made from altered copies of one full-size record."""
+
+import re
+import shutil
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from cspbench.leaderboard import installed_board
+from cspbench.leaderboard.page import page
+
+RECORD = "sft-combined-cold-standard-seed0-36551484c8"
+FRONT, OTHERS, ABLATIONS = "Methods at", "Other streams", "Ablations"
+LEDGER, NOT_RUN = "Ours against", "Not yet run"
+
+
+@pytest.fixture
+def add(tmp_path, amend):
+    """Each record is later than the one before."""
+    numbers = count()
+
+    def add(score=25.0, **changes):
+        number = next(numbers)
+        folder = shutil.copytree(installed_board() / RECORD, tmp_path / f"record-{number}")
+        metrics = {name: {"acc_a": score} for name in ("em", "em_paper")}
+        amend(folder, metrics=metrics, environment={"added": str(number)})
+        amend(folder, options=changes.get("overrides", {}))
+        amend(folder, **changes)
+
+    return add
+
+
+def table(text, heading):
+    """The cells of the first table under a heading, by line."""
+    first = re.search(rf"# {heading}.*?\n(\|.*?\|)\n(?!\|)", text, re.S)[1]
+    return [[x.strip() for x in line.split("|")[1:-1]] for line in first.splitlines()[2:]]
+
+
+def test_the_front_has_each_method_once_and_the_rest_is_below(add, tmp_path):
+    add(25.0), add(27.0, seed=1, method_code="later"), add(46.0, method="emar")
+    add(32.0, overrides={"backbone.lr": 3e-4}, notes=["Tried on test rows."])
+    add(44.0, order=list(range(7)), order_name="warm")
+    add(99.0, limit=24)
+    text = page(tmp_path)
+    assert [x[:2] for x in table(text, FRONT)] == [["emar", "46.0"], ["sft", "26.0 ±1.4"]]
+    assert [x[:2] for x in table(text, OTHERS)] == [["sft", "44.0"]]
+    assert [x[0] for x in table(text, ABLATIONS)] == ["**sft**", "sft backbone.lr=0.0003 (note 1)"]
+    assert "Note 1: Tried on test rows." in text and "Minutes" not in text
+
+
+def test_a_changed_default_takes_the_front_and_is_not_pooled_with_the_old(add, tmp_path):
+    add(40.0), add(30.0, seed=1, options={"backbone.lr": 3e-4})
+    text = page(tmp_path)
+    assert [x[1] for x in table(text, FRONT)] == ["30.0"]
+    assert [x[1] for x in table(text, ABLATIONS)] == ["30.0", "40.0"]
+
+
+def test_the_ledger_has_matches_misses_and_what_is_not_run(add, tmp_path):
+    add(36.9), add(30.8, overrides={"pet": "lora"}), add(10.0, method="mine")
+    add(39.9, overrides={"backbone.lr": 3e-4})
+    add(39.9, model="google-t5/t5-small"), add(39.9, limit=24)
+    text = page(tmp_path)
+    assert table(text, LEDGER) == [
+        ["sft", "combined, cold", "matches", "36.9", "39.9", "-3.0"],
+        ["sft pet=lora", "combined, cold", "**misses**", "30.8", "27.7", "+3.1"],
+        ["mine", "combined, cold", "not in the paper", "10.0", "-", "-"],
+    ]
+    assert ["sft", "", "51.0", "49.6", "51.9"] in table(text, NOT_RUN)
+    assert ["fusion pet=adapter", "22.0", "35.0", "25.7", "41.1"] in table(text, NOT_RUN)
+
+
+def test_a_records_words_stay_text(add, tmp_path, hostile):
+    add(method=hostile, notes=[hostile])
+    assert not re.search(r"(?<!\\)<|\x1b", page(tmp_path))
+
+
+def test_the_readme_quotes_the_page():
+    text = page(installed_board())
+    front = {x[0].split()[0]: x for x in table(text, FRONT)}
+    ledger = {x[0].split()[0]: x for x in table(text, LEDGER) if x[1] == "combined, cold"}
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    for name, *figures in table(readme, "Results"):
+        method = name.split("`")[1]
+        _, em, ex, _, bwt, *_ = front[method]
+        assert figures == [em, ex, bwt, *ledger[method][3:5]], "Update the README's results."
