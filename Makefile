@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install adapters-env demo test lint
+.PHONY: install adapters-env demo test lint gpu
 
 install: .venv/installed
 
@@ -34,3 +34,15 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Installs nothing: it runs this checkout with PYTHON if that is given, else with .venv if there
+# is one, else with python3.
+GPU_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
+GPU_SITE := $(CURDIR)/gpu-work/site
+
+gpu:
+	$(if $(MINUTES),,$(error Give a time limit, as in: make gpu MODEL=folder MINUTES=30))
+	@$(GPU_PYTHON) tools/describe_package.py "$(GPU_SITE)"
+	@PYTHONPATH="$(CURDIR):$(CURDIR)/methods:$(CURDIR)/streams:$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH}" \
+		exec $(GPU_PYTHON) -u tools/gpu.py --minutes="$(MINUTES)" $(if $(MODEL),--model="$(MODEL)") \
+		$(if $(DATA),--data="$(DATA)") $(if $(ARCHIVE),--archive="$(ARCHIVE)") $(FLAGS)

@@ -12,6 +12,8 @@ from cspbench.errors import UserError
 from cspbench.sweep.job import Job, Runner
 from cspbench.sweep.launcher import Launch, Launcher
 
+IMPORTS_LOG = "imports.log"
+
 
 class Slot(NamedTuple):
     name: str
@@ -31,7 +33,7 @@ class Local(Runner):
 
     def poll(self, jobs: Sequence[Job]) -> None:
         if not self._launcher:
-            self._launcher = Launcher(self._environment(len(jobs)), _logs(jobs[0]) / "imports.log")
+            self._launcher = Launcher(self._environment(len(jobs)), _logs(jobs[0]) / IMPORTS_LOG)
         for log, status in self._launcher.ended().items():
             job, slot = self._running.pop(log)
             self._free.append(slot)
