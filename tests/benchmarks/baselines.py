@@ -1,102 +1,309 @@
-"""The same work in plain transformers and peft: the papers' way, and a careful user's."""
+"""The same work by what a user could pick instead: transformers with peft, and CTranslate2.
+
+A baseline is handed tokens and files of weights, so it can run in a process of its own.
+"""
 
 import copy
+import gc
+import multiprocessing
+import os
 import random
-from collections import defaultdict
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import peft
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from measuring import Stopwatch
+from transformers import T5ForConditionalGeneration
+from transformers.utils import logging
+
+from cspbench import Decoding, Lora, Training
+
+PAD, IGNORED = 0, -100
+LORA = Lora()
+RECORDING_PASSES = 2
+"""A CUDA graph's shape is run once as it is, then recorded, and only then replayed."""
 
 
 @dataclass(frozen=True)
-class Way:
-    batch_size: int
-    decoding_batch_size: int
-    by_length: bool
+class Share:
+    """The rows of one expert, or of the bare model."""
+
+    rows: list[tuple[list[int], list[int]]]
+    """Source and target tokens."""
+    expert: Path | None
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    weights: Path | None
+    """They take the place of the checkpoint's."""
+    shares: list[Share]
+    settings: Training | Decoding
+    device: torch.device
     bf16: bool
-    fused: bool
+
+    @property
+    def on_gpu(self):
+        return self.device.type == "cuda"
+
+    @property
+    def has_experts(self):
+        return self.shares[0].expert is not None
+
+    @property
+    def decoding_batch_size(self):
+        """A GPU gains from a full batch, and a CPU from having little padding."""
+        return 256 if self.on_gpu else 16
 
 
-PAPERS = Way(batch_size=8, decoding_batch_size=32, by_length=False, bf16=False, fused=False)
+@dataclass(frozen=True)
+class Buckets:
+    """Keeps shapes few. A batch of one row, or with no padding, would be compiled anew."""
+
+    least_rows: int
+    tokens: int
+
+    def filled(self, batch):
+        """A row with no target adds nothing to the loss."""
+        return batch + [(batch[0][0], [])] * (self.least_rows - len(batch))
+
+    def width(self, longest):
+        return (longest // self.tokens + 1) * self.tokens
 
 
-def careful(batch_size, hardware):
-    bf16 = hardware.bf16 and hardware.device.type == "cuda"
-    return Way(batch_size, decoding_batch_size=256, by_length=True, bf16=bf16, fused=True)
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    precision: str
+    written: list[list[int]] | None = None
+    """The tokens of each answer, share after share."""
 
 
-class Plain:
-    """A copy of a backend's model, with each of the experts as a peft adapter."""
+def start_process():
+    def end_with_parent():
+        """Or a benchmark that is killed would leave this process holding the GPU."""
+        multiprocessing.parent_process().join()
+        os._exit(1)
 
-    def __init__(self, backend, way, experts=()):
-        self.way, self.parser = way, backend.parser
-        self.device = backend.runtime.hardware.device
-        self.model = copy.deepcopy(backend.t5)
-        self.names = {expert: f"expert_{number}" for number, expert in enumerate(experts)}
-        for expert, name in self.names.items():
-            kind = expert.kind
-            config = peft.LoraConfig(
-                r=kind.rank, lora_alpha=kind.alpha, target_modules=list(kind.targets)
-            )
-            if isinstance(self.model, peft.PeftModel):
-                self.model.add_adapter(name, config)
-            else:
-                self.model = peft.get_peft_model(self.model, config, name)
-            for key, tensor in backend.tensors(expert).items():
-                site, _, part = key.rpartition(".")
-                layer = self.model.base_model.model.get_submodule(site)
-                own, value = (layer.lora_A, tensor) if part == "down" else (layer.lora_B, tensor.T)
-                own[name].weight.data.copy_(value)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    os.dup2(2, 1)  # Only results go to the standard output.
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    # cuDNN's attention builds a plan for each new shape, which would be on the clock.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
-    def train(self, examples, settings, expert=None):
-        if expert:
-            self.model.set_adapter(self.names[expert])
-        parameters = [x for x in self.model.parameters() if x.requires_grad]
-        optimizer = torch.optim.Adam(parameters, settings.lr, fused=self.way.fused or None)
-        self.model.train(settings.dropout)
-        for epoch in range(settings.epochs):
-            shuffled = random.Random(epoch).sample(examples, len(examples))
-            for batch in self._batches(shuffled, self.way.batch_size):
-                labels = self._padded([self.parser.codec.target(x.sql) for x in batch], -100)
-                with self._autocast():
-                    loss = self.model(**self._inputs(batch), labels=labels).loss
-                loss.backward()
-                torch.nn.utils.clip_grad_norm_(parameters, settings.clip)
-                optimizer.step()
-                optimizer.zero_grad()
 
-    def generate(self, questions, experts, decoding):
-        """One expert after another, each with the questions that were routed to it."""
-        shares, answers = defaultdict(list), {}
-        for question, expert in zip(questions, experts, strict=True):
-            shares[expert].append(question)
-        self.model.eval()
-        for expert, share in shares.items():
-            self.model.set_adapter(self.names[expert])
-            for batch in self._batches(share, self.way.decoding_batch_size):
-                with torch.no_grad(), self._autocast():
-                    written = self.model.generate(
-                        **self._inputs(batch),
-                        num_beams=decoding.beams,
-                        max_new_tokens=decoding.max_tokens,
-                    )
-                answers |= zip(batch, map(self.parser.codec.decode, written.tolist()), strict=True)
-        return [answers[question] for question in questions]
+def perform(name, job):
+    """Return what was timed, and the seconds of all the rest."""
+    if job.on_gpu:
+        torch.cuda.set_device(job.device)
+    with Stopwatch() as whole:
+        timed = (TRAINERS if isinstance(job.settings, Training) else DECODERS)[name](job)
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return timed, whole.seconds - timed.seconds
 
-    def _batches(self, rows, size):
-        if self.way.by_length:
-            rows = sorted(rows, key=lambda row: len(self.parser.source(row.input)))
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
 
-    def _inputs(self, batch):
-        tokens = self._padded([self.parser.source(row.input) for row in batch], 0)
-        return {"input_ids": tokens, "attention_mask": tokens != 0}
+def papers_training(job):
+    return _train(replace(job, bf16=False), _load(job), _shuffled, size=8, fused=None)
 
-    def _padded(self, sequences, value):
-        tensors = list(map(torch.tensor, sequences))
-        return pad_sequence(tensors, batch_first=True, padding_value=value).to(self.device)
 
-    def _autocast(self):
-        return torch.autocast(self.device.type, torch.bfloat16, self.way.bf16)
+def careful_training(job):
+    return _train(job, _load(job), _by_length)
+
+
+def compiled_training(job, *, graphs=True):
+    """Blocks share their compiled code, so it takes a fraction of a whole model's minutes."""
+    model, graphs = _load(job), graphs and job.on_gpu
+    # All kinds of block count against one limit, past which they would run uncompiled.
+    torch._dynamo.config.recompile_limit = 64
+    # Otherwise floats become tensors on the CPU, which a CUDA graph cannot take.
+    torch._dynamo.config.specialize_float = True
+    for block in (*model.encoder.block, *model.decoder.block):
+        block.compile(dynamic=True, mode="reduce-overhead" if graphs else None)
+    passes = RECORDING_PASSES if graphs else 1
+    buckets = Buckets(job.settings.batch_size, 32) if job.on_gpu else Buckets(2, 1)
+    return _train(job, model, _by_length, buckets=buckets, warm_up_passes=passes)
+
+
+def papers_decoding(job):
+    model = _load(job)
+    return _generate(job, lambda share: _with_expert(model, share), _in_order, 32, "fp32")
+
+
+def careful_decoding(job):
+    model = _load(job)
+    dtype, precision = (torch.bfloat16, "bf16") if job.bf16 else (torch.float32, "fp32")
+
+    def prepare(share):
+        return _merged(model, share).to(dtype)
+
+    return _generate(job, prepare, _by_length, job.decoding_batch_size, precision)
+
+
+def ctranslate2_decoding(job):
+    """It has no LoRA, so each expert is merged into a model of its own, converted and loaded."""
+    import ctranslate2
+    from transformers import AutoTokenizer
+
+    device, index = job.device.type, job.device.index or 0
+    # Its float16 overflows in T5, and int8 is not a like precision.
+    bf16 = job.bf16 and "bfloat16" in ctranslate2.get_supported_compute_types(device, index)
+    tokenizer, watch, written = AutoTokenizer.from_pretrained(job.model), Stopwatch(), []
+    how = {
+        "beam_size": job.settings.beams,
+        "max_batch_size": job.decoding_batch_size,  # It sorts by length itself.
+        "max_input_length": 0,
+        "min_decoding_length": job.settings.min_tokens,
+        "max_decoding_length": job.settings.max_tokens,
+    }
+    for share, folder in zip(job.shares, _converted(job), strict=True):
+        translator = ctranslate2.Translator(
+            str(folder),
+            device,
+            device_index=index,
+            compute_type="bfloat16" if bf16 else "float32",
+            intra_threads=torch.get_num_threads(),
+        )
+        sources = [tokenizer.convert_ids_to_tokens(source) for source, _ in share.rows]
+        translator.translate_batch(sources if job.on_gpu else sources[:2], **how)
+        with watch:
+            found = translator.translate_batch(sources, **how)
+        written += [tokenizer.convert_tokens_to_ids(x.hypotheses[0]) for x in found]
+    return Timed(watch.seconds, "bf16" if bf16 else "fp32", written)
+
+
+TRAINERS = {
+    "papers": papers_training,
+    "careful": careful_training,
+    "compiled": compiled_training,
+    "compiled_without_graphs": lambda job: compiled_training(job, graphs=False),
+}
+DECODERS = {
+    "papers": papers_decoding,
+    "careful": careful_decoding,
+    "ctranslate2": ctranslate2_decoding,
+}
+
+
+def _train(job, model, batches_of, *, size=None, fused=True, buckets=None, warm_up_passes=0):
+    """One epoch of each share in turn. With no `warm_up_passes`, one batch is the warm-up."""
+    settings, size = job.settings, size or job.settings.batch_size
+    parameters = [x for x in model.parameters() if x.requires_grad]
+    for frozen in (x for x in model.parameters() if job.bf16 and not x.requires_grad):
+        frozen.data = frozen.data.bfloat16()  # Or autocast would round it at every step.
+    model.train(settings.dropout)
+
+    def epoch(batches):
+        optimizer = torch.optim.Adam(parameters, settings.lr, fused=fused)
+        for batch in batches:
+            torch.compiler.cudagraph_mark_step_begin()
+            sources, targets = zip(*(buckets.filled(batch) if buckets else batch), strict=True)
+            inputs, labels = _inputs(sources, job, buckets), _padded(targets, IGNORED, job, buckets)
+            with torch.autocast(job.device.type, torch.bfloat16, job.bf16):
+                loss = model(**inputs, labels=labels, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(parameters, settings.clip)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    epochs = [batches_of(share.rows, size) for share in job.shares]
+    for batches in epochs * warm_up_passes or [epochs[0][:1]]:
+        epoch(batches)
+    watch = Stopwatch()
+    for share, batches in zip(job.shares, epochs, strict=True):
+        _with_expert(model, share)
+        with watch:
+            epoch(batches)
+    return Timed(watch.seconds, "bf16" if job.bf16 else "fp32")
+
+
+def _generate(job, prepare, batches_of, size, precision):
+    watch, written = Stopwatch(), []
+    for share in job.shares:
+        model, answers = prepare(share).eval(), {}
+        how = {"num_beams": job.settings.beams, "min_new_tokens": job.settings.min_tokens or None}
+        numbered = [(source, number) for number, (source, _) in enumerate(share.rows)]
+        model.generate(**_inputs([numbered[0][0]], job), **how, max_new_tokens=4)
+        with watch:
+            for batch in batches_of(numbered, size):
+                sources, numbers = zip(*batch, strict=True)
+                found = model.generate(
+                    **_inputs(sources, job), **how, max_new_tokens=job.settings.max_tokens
+                )
+                answers |= zip(numbers, found[:, 1:].tolist(), strict=True)
+        written += [answers[number] for number in sorted(answers)]
+    return Timed(watch.seconds, precision, written)
+
+
+def _load(job):
+    """With one adapter for all the experts, since each new name would be compiled anew."""
+    model = T5ForConditionalGeneration.from_pretrained(
+        job.model, dtype=torch.float32, attn_implementation="sdpa"
+    )
+    for name, tensor in torch.load(job.weights).items() if job.weights else ():
+        model.get_parameter(name).data.copy_(tensor)
+    if job.has_experts:
+        config = peft.LoraConfig(
+            r=LORA.rank, lora_alpha=LORA.alpha, target_modules=list(LORA.targets)
+        )
+        model = peft.get_peft_model(model, config)
+    return model.to(job.device)
+
+
+def _with_expert(model, share):
+    for key, tensor in torch.load(share.expert).items() if share.expert else ():
+        site, _, part = key.rpartition(".")
+        layer = model.get_base_model().get_submodule(site)
+        own, value = (layer.lora_A, tensor) if part == "down" else (layer.lora_B, tensor.T)
+        own["default"].weight.data.copy_(value)
+    return model
+
+
+def _merged(model, share):
+    return copy.deepcopy(_with_expert(model, share)).merge_and_unload() if share.expert else model
+
+
+def _converted(job):
+    """A CTranslate2 folder for each share, beside its weights. Greedy and beam search share it."""
+    from ctranslate2.converters import TransformersConverter
+
+    class FromMemory(TransformersConverter):
+        def load_model(self, *_, **__):
+            return _merged(model, share)
+
+    model = None
+    for share in job.shares:
+        folder = (share.expert or job.weights).with_suffix(".ctranslate2")
+        if not folder.exists():
+            model = model or _load(replace(job, device=torch.device("cpu")))
+            FromMemory(job.model).convert(str(folder))
+        yield folder
+
+
+def _in_order(rows, size):
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _shuffled(rows, size):
+    return _in_order(random.Random(0).sample(rows, len(rows)), size)
+
+
+def _by_length(rows, size):
+    return _in_order(sorted(rows, key=lambda row: len(row[0]), reverse=True), size)
+
+
+def _inputs(sources, job, buckets=None):
+    tokens = _padded(sources, PAD, job, buckets)
+    return {"input_ids": tokens, "attention_mask": tokens != PAD}
+
+
+def _padded(sequences, value, job, buckets):
+    longest = max(map(len, sequences))
+    width = buckets.width(longest) if buckets else longest
+    rows = torch.tensor([tokens + [value] * (width - len(tokens)) for tokens in sequences])
+    return rows.to(job.device, non_blocking=True)

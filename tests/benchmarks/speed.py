@@ -1,178 +1,262 @@
-"""Times our backend beside plain transformers and peft, on rows of the combined stream.
+"""Times our backend beside transformers with peft, compiled or not, and beside CTranslate2.
 
-`ratio` is against the papers' way, and `ratio_careful` against a careful user's best. All three
-train with the same dropout. The first use trains a model to decode with, and caches it.
+Each does the same rows with the same dropout. Loading, converting, compiling and warming up are
+off the clock, and are reported as `setup_seconds`. A ratio above 1 means that we are faster.
+The first use trains a model to decode with, and caches it.
 """
 
-import argparse
-import json
+import multiprocessing
 import random
+import signal
 import sys
-import time
-from functools import cache, partial
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from statistics import mean
 
 from cspbench.cli import use_huge_pages
 
 use_huge_pages()  # As the command does, and for the baselines too. It must come before torch.
 
+import baselines  # noqa: E402
 import torch  # noqa: E402
-from baselines import PAPERS, Plain, careful  # noqa: E402
+from measuring import Bench, Stopwatch, failure, model_flags, report  # noqa: E402
 
-from cspbench import Config, Lora  # noqa: E402
-from cspbench.backend.hardware import find_hardware  # noqa: E402
+from cspbench import Config, Decoding, Training  # noqa: E402
 from cspbench.backend.model import Backend  # noqa: E402
 from cspbench.backend.reuse import Memo, Shelf  # noqa: E402
 from cspbench.backend.runtime import Runtime  # noqa: E402
 from cspbench.files import home  # noqa: E402
 from cspbench.plan import make_plan  # noqa: E402
-from cspbench_methods.vectors import by_nearest, cosines, kmeans  # noqa: E402
+from cspbench_methods.vectors import by_nearest, kmeans  # noqa: E402
 
-EXPERTS_PER_TASK = 5
-TEACHING_ROWS, TEACHING_EPOCHS = 60, 4
-"""Of each task: enough for the model to write queries of the usual length, and end them."""
+WORKS = {
+    "train_full": lambda works: works.train_full(),
+    "train_experts": lambda works: works.train_experts(),
+    "decode_greedy": lambda works: works.decode(beams=1, routed=True),
+    "decode_beam": lambda works: works.decode(beams=4, routed=True),
+    "decode_greedy_one_model": lambda works: works.decode(beams=1, routed=False),
+    "decode_beam_one_model": lambda works: works.decode(beams=4, routed=False),
+}
+BASELINES = "papers", "careful", "compiled", "ctranslate2"
+EXPERTS = 5
+ROWS_AN_EXPERT = 46
+"""The most that are routed: `apex` ends `combined` with 1,626 test rows and 35 experts."""
+MOST_TOKENS = 128
+"""A briefly taught model sometimes loops, which costs most to whoever waits for a whole batch."""
+TEACHING_ROWS, TEACHING_EPOCHS = 4, 3
+"""For each timed row: enough for the model to write queries of the usual length, and end them."""
 
 
-class Benchmark:
-    def __init__(self, arguments):
-        self.hardware = find_hardware(arguments.device, mixed_precision=not arguments.fp32)
-        on_gpu = self.hardware.device.type == "cuda"
-        self.model = arguments.model or f"google-t5/t5-{'base' if on_gpu else 'small'}"
-        self.rows = arguments.rows or (1600 if on_gpu else 140)
-        plan = make_plan(Config("apex", "combined", model=self.model))
-        self.tasks, self.options = plan.tasks, plan.options
+@dataclass(frozen=True)
+class Work:
+    backend: Backend
+    shares: dict
+    """The rows of each expert, or under None of the bare model."""
+    settings: Training | Decoding
+    baselines: tuple[str, ...]
 
-    def backend(self):
-        shelf = Shelf(home() / "cache" / "work")
-        return Backend(self.model, Runtime(self.hardware, self.options, shelf=shelf))
+    @property
+    def rows(self):
+        return list(chain(*self.shares.values()))
 
-    def sample(self, rows):
-        return random.Random(0).sample(rows, min(self.rows, len(rows)))
+    def do(self, limit=None):
+        """Our way, on at most `limit` rows of each share."""
+        experts, shares = list(self.shares), [rows[:limit] for rows in self.shares.values()]
+        if isinstance(self.settings, Decoding):
+            runtime = self.backend.runtime
+            runtime.memo, runtime.options = Memo(), runtime.options.but(decoding=self.settings)
+            routes = [expert for expert, rows in zip(experts, shares, strict=True) for _ in rows]
+            return self.backend.generate(list(chain(*shares)), routes)
+        if None in self.shares:
+            self.backend.train(*shares, settings=self.settings)
+        else:
+            self.backend.train_experts(experts, shares, [[]] * len(experts), settings=self.settings)
+        return None
+
+
+class Works:
+    def __init__(self, bench, stream, rows):
+        self.bench, self.rows = bench, rows
+        self.plan = make_plan(Config("apex", stream, recipe="standard", model=bench.model))
+        self.options = self.plan.options
 
     def train_full(self):
-        rows = self.sample([row for task in self.tasks for row in task.train])
-        settings, backend = self.options.backbone.but(epochs=1), self.backend()
-        backend.runtime.shelf = Shelf(None)
-        papers, tuned = (Plain(backend, way) for way in self.ways(settings))
-        return rows, [partial(x.train, settings=settings) for x in (backend, papers, tuned)]
+        shares, settings = {None: self._sample("train", self.rows)}, self.options.backbone
+        return Work(self._backend(), shares, settings.but(epochs=1), BASELINES[:3])
 
     def train_experts(self):
-        rows = self.sample(list(self.tasks[0].train))
-        settings, backend = self.options.expert.but(epochs=1), self.backend()
+        backend, rows = self._backend(), self._sample("train", self.rows, tasks=1)
+        shares = _routed(backend, rows, _new_pool(backend, rows))
+        return Work(backend, shares, self.options.expert.but(epochs=1), BASELINES[:3])
+
+    def decode(self, *, beams, routed):
+        backend, pool = self._taught
+        settings = self.options.decoding.but(beams=beams, max_tokens=MOST_TOKENS)
+        rows = self._sample("test", self.rows)
+        if not routed:
+            return Work(backend, {None: rows}, settings, ("careful", "ctranslate2"))
+        shares = _routed(backend, rows[: ROWS_AN_EXPERT * EXPERTS], pool)
+        return Work(backend, shares, settings, ("papers", "careful", "ctranslate2"))
+
+    @cached_property
+    def _taught(self):
+        print("Training the model that decodes, unless it is cached.", file=sys.stderr)
+        backend, rows = self._backend(), self._sample("train", TEACHING_ROWS * self.rows)
+        backend.runtime.shelf = Shelf(home() / "cache" / "work")
+        settings = self.options.backbone.but(epochs=TEACHING_EPOCHS, batch_size=8)
+        backend.train(rows, settings=settings)
+        pool = _new_pool(backend, rows)
+        # A fresh expert changes nothing, and could not show a mix-up.
+        shares = _routed(backend, rows[: self.rows], pool)
+        Work(backend, shares, self.options.expert.but(epochs=1), ()).do()
         backend.runtime.shelf = Shelf(None)
-        vectors = backend.features([row.input for row in rows])
-        centres, _ = kmeans(vectors, EXPERTS_PER_TASK)
-        clusters = by_nearest(rows, vectors, centres)
-        experts = [backend.new_expert(Lora()) for _ in clusters]
+        return backend, pool
 
-        def shares(some):
-            return [[row for row in cluster if row in some] for cluster in clusters]
+    def _backend(self):
+        return Backend(self.plan.model.location, Runtime(self.bench.hardware, self.options))
 
-        def together(some):
-            backend.train_experts(
-                experts, shares(set(some)), [[]] * len(experts), settings=settings
+    def _sample(self, split, count, tasks=None):
+        """No input comes twice, since we would answer it only once."""
+        rows = {row.input: row for task in self.plan.tasks[:tasks] for row in getattr(task, split)}
+        return random.Random(0).sample(list(rows.values()), min(count, len(rows)))
+
+
+def _new_pool(backend, rows):
+    """Fresh experts, and their keys."""
+    keys, _ = kmeans(backend.features([row.input for row in rows]), EXPERTS)
+    return [backend.new_expert(baselines.LORA) for _ in keys], keys
+
+
+def _routed(backend, rows, pool):
+    experts, keys = pool
+    shares = by_nearest(rows, backend.features([row.input for row in rows]), keys)
+    return {expert: share for expert, share in zip(experts, shares, strict=True) if share}
+
+
+class Contest:
+    """Baselines run in another process, where even a crash or a CUDA error stops nothing else."""
+
+    def __init__(self, bench, wanted, scratch):
+        self.bench, self.wanted, self.scratch = bench, wanted, scratch
+        self._process = None
+        self._files, self._failures = {}, {}
+
+    def measure(self, work):
+        found, texts = self._ours(work)
+        job, others = self._job(work), {}
+        for name in filter(self.wanted.__contains__, work.baselines):
+            others[name] = self._theirs(name, job, work, found, texts)
+        if self.bench.on_gpu and "error" in others.get("compiled", {}):
+            name = "compiled_without_graphs"
+            others[name] = self._theirs(name, job, work, found, texts)
+        ratios = {name: other["ratio"] for name, other in others.items() if "ratio" in other}
+        best = min(ratios, key=ratios.get, default=None)
+        return found | {"best": best, "ratio_best": ratios.get(best), "baselines": others}
+
+    def close(self):
+        if self._process:
+            self._process.shutdown()
+        self._process = None
+
+    def _ours(self, work):
+        with Stopwatch() as setup:
+            for limit in [None] * baselines.RECORDING_PASSES if self.bench.on_gpu else [2]:
+                work.do(limit)
+        with Stopwatch() as watch:
+            texts = work.do()
+        rows = len(work.rows)
+        found = {"rows": rows, "rows_a_second": rows / watch.seconds}
+        if texts:
+            found["tokens_an_answer"] = mean(
+                len(work.backend.parser.codec.target(x)) for x in texts
             )
+        return found | {"setup_seconds": setup.seconds}, texts
 
-        def in_turn(plain, some):
-            for expert, share in zip(experts, shares(set(some)), strict=True):
-                plain.train(share, settings, expert)
+    def _theirs(self, name, job, work, ours, our_texts):
+        if name in self._failures:  # Each failure costs a new process, so none is tried twice.
+            return self._failures[name]
+        self._process = self._process or ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), baselines.start_process
+        )
+        try:
+            timed, setup_seconds = self._process.submit(baselines.perform, name, job).result()
+        except Exception as error:
+            self.close()
+            return self._failures.setdefault(name, failure(error))
+        found = {"precision": timed.precision, "setup_seconds": setup_seconds}
+        with Stopwatch() as spelling:  # Our time includes turning tokens into text.
+            texts = list(map(work.backend.parser.codec.decode, timed.written or ()))
+        if texts:
+            found["same_text"] = mean(map(str.__eq__, texts, our_texts))
+        speed = ours["rows"] / (timed.seconds + spelling.seconds)
+        return {"rows_a_second": speed, "ratio": ours["rows_a_second"] / speed} | found
 
-        plains = (Plain(backend, way, experts) for way in self.ways(settings))
-        return rows, [together, *(partial(in_turn, plain) for plain in plains)]
-
-    def decode_greedy(self):
-        return self.decode(beams=1)
-
-    def decode_beam(self):
-        return self.decode(beams=4)
-
-    def decode(self, beams):
-        backend, route, plains = routed_model(self)
-        decoding = self.options.decoding.but(beams=beams)
-        backend.runtime.options = self.options.but(decoding=decoding)
-
-        def ours(some):
-            backend.runtime.memo = Memo()
-            return backend.generate(some, [route[row] for row in some])
-
-        def theirs(plain, some):
-            return plain.generate(some, [route[row] for row in some], decoding)
-
-        return list(route), [ours, *(partial(theirs, plain) for plain in plains)]
-
-    def ways(self, settings):
-        return PAPERS, careful(settings.batch_size, self.hardware)
-
-    def measure(self, name):
-        rows, works = getattr(self, name)()
-        speeds, answers = [], []
-        for work in works:
-            work(rows[: max(4, len(rows) // 12)])
-            started = self.clock()
-            answers.append(work(rows))
-            speeds.append(len(rows) / (self.clock() - started))
-        found = {
-            "name": name,
-            "ratio": speeds[0] / speeds[1],
-            "ratio_careful": speeds[0] / speeds[2],
-        }
-        found |= dict(zip(("rows_a_second", "papers", "careful"), speeds, strict=True))
-        if name.startswith("decode"):
-            found["same_text"] = sum(map(str.__eq__, *answers[:2])) / len(rows)
-        where = {"device": self.hardware.name, "precision": self.hardware.precision}
-        return (
-            found
-            | {"rows": len(rows), "model": self.model, "threads": torch.get_num_threads()}
-            | where
+    def _job(self, work):
+        """Made after our turn, so their training starts from experts that ours has trained."""
+        backend, hardware = work.backend, self.bench.hardware
+        source, target = backend.parser.source, backend.parser.codec.target
+        shares = [
+            baselines.Share(
+                [(source(row.input), target(row.sql)) for row in rows],
+                expert and self._file(expert, backend.tensors(expert)),
+            )
+            for expert, rows in work.shares.items()
+        ]
+        decodes = isinstance(work.settings, Decoding)
+        weights = self._file("taught", backend.parameters()) if decodes else None
+        return baselines.Job(
+            backend.name, weights, shares, work.settings, hardware.device, hardware.bf16
         )
 
-    def clock(self):
-        if self.hardware.device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+    def _file(self, owner, tensors):
+        if owner not in self._files:
+            self._files[owner] = path = self.scratch / f"{len(self._files)}.pt"
+            torch.save({name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}, path)
+        return self._files[owner]
 
 
-@cache
-def routed_model(benchmark):
-    """A trained backend, each test row's expert out of five for each task, and the baselines."""
-    backend, tasks = benchmark.backend(), benchmark.tasks
-    taught = [random.Random(0).sample(task.train, TEACHING_ROWS) for task in tasks]
-    print("Training the model that decodes, unless it is cached.", file=sys.stderr)
-    settings = benchmark.options.backbone.but(epochs=TEACHING_EPOCHS)
-    backend.train([row for rows in taught for row in rows], settings=settings)
-
-    vectors = (backend.features([row.input for row in rows]) for rows in taught)
-    keys = torch.cat([kmeans(own, EXPERTS_PER_TASK)[0] for own in vectors])
-    experts = [backend.new_expert(Lora()) for _ in keys]
-    for expert in experts:  # A fresh one changes nothing, and could not show a mix-up.
-        noise = torch.randn(expert.weights.shape, generator=torch.Generator().manual_seed(0))
-        expert.weights.add_(1e-3 * noise.to(expert.weights.device))
-    rows = benchmark.sample([row for task in tasks for row in task.test])
-    nearest = cosines(backend.features([row.input for row in rows]), keys).argmax(1).tolist()
-    route = {row: experts[index] for row, index in zip(rows, nearest, strict=True)}
-    return backend, route, [Plain(backend, way, experts) for way in benchmark.ways(settings)]
+def describe(found):
+    lines = ["{name}: {rows_a_second:.1f} rows a second".format(**found)]
+    for name, other in found["baselines"].items():
+        line = (
+            "{error}"
+            if "error" in other
+            else "ratio {ratio:5.2f}  {rows_a_second:7.1f} rows a second  {precision}  "
+            "{setup_seconds:4.0f} s of setup"
+        )
+        line += "  {same_text:4.0%} same text" * ("same_text" in other)
+        lines.append(f"  {name:12} {line.format(**other)}{'  (best)' * (name == found['best'])}")
+    return "\n".join(lines)
 
 
 def main():
-    names = ["train_full", "train_experts", "decode_greedy", "decode_beam"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--model", help="by default t5-base on a GPU, and t5-small on a CPU")
-    parser.add_argument("--rows", type=int, help="by default 1600 on a GPU, and 140 on a CPU")
-    parser.add_argument("--device")
-    parser.add_argument("--fp32", action="store_true", help="as on a processor without bf16")
+    parser = model_flags(__doc__, WORKS)
+    parser.add_argument("--rows", type=int, help="by default 768 on a GPU, and 64 on a CPU")
+    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=BASELINES)
     arguments = parser.parse_args()
-    benchmark, results = Benchmark(arguments), []
-    for name in arguments.only:
-        results.append(found := benchmark.measure(name))
-        line = (
-            "{name:14} {rows_a_second:7.1f} rows a second: {ratio:5.2f} times the papers' way, "
-            "{ratio_careful:5.2f} times a careful user's"
-        )
-        print(line.format(**found), file=sys.stderr if arguments.json else sys.stdout, flush=True)
-    if arguments.json:
-        print(json.dumps(results, indent=2))
+    bench = Bench(arguments)
+    works = Works(bench, arguments.stream, arguments.rows or (768 if bench.on_gpu else 64))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(Contest(bench, arguments.baselines, Path(scratch))) as contest,
+    ):
+        for name in arguments.only:
+            found = {"name": name} | contest.measure(WORKS[name](works)) | bench.conditions
+            report(arguments, found, describe(found))
+
+
+def stop(number, _):
+    """Waits for no baseline, and still removes the gigabytes of scratch."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    sys.exit(128 + number)
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, stop)
     main()

@@ -1,0 +1,58 @@
+"""The benchmarks still run, and compare like with like. No time is judged."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from cspbench.testing import toy_model
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def benchmark_lines(monkeypatch, capsys, toy):
+    """Runs a script in this process, and returns its results."""
+    monkeypatch.syspath_prepend(HERE)
+
+    def call(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, "--json", "--device=cpu", *map(str, arguments)])
+        runpy.run_path(str(HERE / script))["main"]()
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    return call
+
+
+@pytest.fixture
+def on_the_toy(toy_flags):
+    return [*toy_flags[:2], f"--model={toy_model()}", "--fp32"]
+
+
+def test_a_baseline_writes_our_text_and_one_that_crashes_stops_nothing(
+    benchmark_lines, on_the_toy, tmp_path, monkeypatch
+):
+    (tmp_path / "ctranslate2.py").write_text("import os; os._exit(1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    works = ["--only", "train_experts", "decode_beam", "--baselines", "careful", "ctranslate2"]
+
+    training, decoding = benchmark_lines("speed.py", *on_the_toy, "--rows=27", *works)
+
+    assert training["best"] == decoding["best"] == "careful"
+    assert decoding["baselines"]["careful"]["same_text"] == 1
+    assert "BrokenProcessPool" in decoding["baselines"]["ctranslate2"]["error"]
+
+
+def test_only_the_third_tasks_steps_are_counted(benchmark_lines, on_the_toy):
+    lines = benchmark_lines("methods.py", *on_the_toy, "--rows=32", "--only", "sft", "oracle")
+
+    # In batches of 16, and the oracle also has the 16 rows of each earlier task.
+    assert {line["name"]: line["steps"] for line in lines} == {"sft": 2, "oracle": 4}
+
+
+def test_a_command_without_its_input_is_reported(benchmark_lines):
+    html, audit = benchmark_lines("commands.py", "--sizes=small", "--only", "html", "data_audit")
+
+    assert "has not been imported" in html["error"]
+    assert audit["input"] == "demo" and "error" not in audit
