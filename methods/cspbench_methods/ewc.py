@@ -44,11 +44,11 @@ class Ewc(Method):
             state.anchor[name] = state.anchor.get(name, weight).lerp(weight, share)
 
     def penalty(self) -> Tensor:
-        first, *rest = (
-            (self.state.fisher[name] * (weight - self.state.anchor[name]).square()).sum()
-            for name, weight in self.backend.parameters().items()
-        )
-        return self.options.strength * sum(rest, first)
+        from cspbench_methods.quadratic import quadratic
+
+        state, weights = self.state, self.backend.parameters()
+        in_order = ([x[name] for name in weights] for x in (weights, state.anchor, state.fisher))
+        return self.options.strength * quadratic(*in_order)
 
     def fisher(self, examples: list[Example]) -> dict[str, Tensor]:
         """The mean of each example's own squared gradient."""
