@@ -119,12 +119,12 @@ def main():
         "--rows",
         type=int,
         nargs="+",
-        help="of the third task: by default 32 and 352 on a GPU, and 16 and 96 on a CPU",
+        help="of the third task: by default 32 and 352 on a GPU, and 16 and 64 on a CPU",
     )
     parser.add_argument("--epochs", type=int, help="by default 4 on a GPU, and 1 on a CPU")
     arguments = parser.parse_args()
     bench, whole = Bench(arguments), data.find_stream(arguments.stream)
-    sizes = arguments.rows or ((32, 352) if bench.on_gpu else (16, 96))
+    sizes = arguments.rows or ((32, 352) if bench.on_gpu else (16, 64))
     for stream, name in product([three_tasks(whole, rows) for rows in sizes], arguments.only):
         found = {"name": name, "rows": len(stream.load()[-1].train)}
         try:
