@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,6 +34,27 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="\n")
+
+
+class Writer:
+    """Writes in order, on a thread of its own, while the work goes on."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "cspbench-writer")
+        self._pending: list[Future[None]] = []
+
+    def submit(self, write: Callable[[], None]) -> Future[None]:
+        self._pending.append(self._thread.submit(write))
+        return self._pending[-1]
+
+    def wait(self, until: Future[None] | None = None) -> None:
+        """For every write, or for those up to this one. It raises what the first to fail raised."""
+        while self._pending and (until is None or until in self._pending):
+            self._pending.pop(0).result()
+
+    def close(self) -> None:
+        """Let the writes end, however they do."""
+        self._thread.shutdown()
 
 
 def digest(*values: object) -> str:

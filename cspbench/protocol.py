@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Sequence
-from contextlib import closing, suppress
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +20,7 @@ from cspbench.observer import Observer
 from cspbench.plan import Plan, make_plan
 from cspbench.result import Result, Scored
 from cspbench.scoring import Scorer
+from cspbench.stopwatch import Stopwatch
 from cspbench.store import RunFolder
 from cspbench.stream import Example
 from cspbench.summary import slices, with_step
@@ -33,7 +37,9 @@ class Run:
 
 def run(config: Config, observer: Observer | None = None) -> Run:
     """Run a method on a stream, or finish what an earlier call left undone."""
-    plan, observer = make_plan(config), observer or Observer()
+    stopwatch, observer = Stopwatch(), observer or Observer()
+    with stopwatch.timing("plan"):
+        plan = make_plan(config)
     if config.llm is not None and plan.llm is None:
         observer.note(f"With these options {plan.setup.method} uses no LLM, and is handed none.")
     folder = RunFolder.of(plan.setup, Path(config.out).expanduser())
@@ -41,16 +47,20 @@ def run(config: Config, observer: Observer | None = None) -> Run:
         observer.note("This run had already finished. Remove its folder to make it again.")
         return Run(result, folder)
 
-    from cspbench.backend.learner import Learner  # Imports torch, which takes seconds.
+    with stopwatch.timing("import"), _no_collections():
+        from cspbench.backend.learner import Learner  # Imports torch, which takes seconds.
 
     # Loaded first, so that a wrong --model or --device leaves no folder behind.
-    learner = Learner(plan, observer)
-    with closing(learner), folder.locked():
+    with stopwatch.timing("load"):
+        learner = Learner(plan, observer, stopwatch)
+    # The writer ends first, so that the folder is never written without its lock.
+    with closing(learner), folder.locked(), closing(learner.writer):
         result = folder.result() if folder.has_result() else Result(**dict(plan.setup))
         try:
             if result.status != "complete":
                 result = _learn_stream(plan, learner, folder, result, observer)
         except Exception as error:
+            learner.writer.close()
             _record_failure(folder, error)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise RunError(
@@ -65,7 +75,8 @@ def _learn_stream(
     plan: Plan, learner: Learner, folder: RunFolder, result: Result, observer: Observer
 ) -> Result:
     if result.finished_tasks:
-        learner.restore(folder.state(result.finished_tasks - 1))
+        with learner.stopwatch.timing("load"):
+            learner.restore(folder.state(result.finished_tasks - 1))
     result.status, result.error = "running", None
     result.environment = _environment(result, learner)
     write_locations(plan, folder.path)
@@ -77,25 +88,49 @@ def _learn_stream(
         )
     _pass_on_notes(learner, result, observer)
 
+    timing, writer, saving = learner.stopwatch.timing, learner.writer, None
     with Scorer() as scorer:
         for position in range(result.finished_tasks, len(plan.tasks)):
             observer.task_started(position)
             learner.learn(plan.task(position))
+            if saving:  # The task before was written while this one was learned.
+                with timing("save"):
+                    writer.wait(saving)
             rows = _examine(plan, learner, position, scorer)
-            state = learner.save(folder.state(position))
+            with timing("save"):
+                state = learner.snapshot(folder.state(position))
 
             result = with_step(result, rows)
             result.cost, result.truncated_inputs = learner.cost, learner.truncated_inputs
             result.counts, result.llm_usage = dict(learner.method.counts), learner.llm_usage
             _pass_on_notes(learner, result, observer)
+            written = writer.submit(state.write)
             if result.finished_tasks == len(plan.tasks):
-                result.status, result.slices = "complete", slices(plan.tasks, rows, scorer)
+                with timing("score"):
+                    result.status, result.slices = "complete", slices(plan.tasks, rows, scorer)
+                with timing("save"):
+                    writer.wait()
 
-            folder.write_predictions(position, rows)
-            folder.write_result(result)
-            folder.prune(state)
+            result.phases = _added(result.phases, learner.stopwatch.take())
+            saving = writer.submit(
+                partial(_finish_task, folder, written, state.paths, rows, result)
+            )
             observer.task_finished(result)
+    writer.wait()
     return result
+
+
+def _finish_task(
+    folder: RunFolder, written: Future[None], state: list[Path], rows: list[Scored], result: Result
+) -> None:
+    written.result()  # Without its state, the task is not finished.
+    folder.write_predictions(result.finished_tasks - 1, rows)
+    folder.write_result(result)
+    folder.prune(state)
+
+
+def _added(before: Mapping[str, float], more: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(before.get(name, 0) + more.get(name, 0), 3) for name in {**before, **more}}
 
 
 def _examine(plan: Plan, learner: Learner, position: int, scorer: Scorer) -> list[Scored]:
@@ -104,12 +139,12 @@ def _examine(plan: Plan, learner: Learner, position: int, scorer: Scorer) -> lis
     tasks = plan.tasks[: position + 1 + plan.setup.looks_ahead]
     asked = [(number, row) for number, task in enumerate(tasks) for row in task.test]
     questions = [row.question(number if told else None) for number, row in asked]
-    rows = _score(asked, learner.answer(position, questions), scorer)
-
-    if ahead := [(number, row) for number, row in asked if number > position]:
-        answers = learner.answer_untrained([row.question() for _, row in ahead])
-        rows += _score(ahead, [Prediction(sql) for sql in answers], scorer, untrained=True)
-    return rows
+    predictions = learner.answer(position, questions)
+    ahead = [(number, row) for number, row in asked if number > position]
+    untrained = learner.answer_untrained([row.question() for _, row in ahead]) if ahead else []
+    with learner.stopwatch.timing("score"):
+        rows = _score(asked, predictions, scorer)
+        return rows + _score(ahead, list(map(Prediction, untrained)), scorer, untrained=True)
 
 
 def _score(
@@ -149,6 +184,18 @@ def _environment(result: Result, learner: Learner) -> dict[str, object]:
     if result.finished_tasks and before != now:
         earlier = [*earlier, before | {"until_task": result.finished_tasks}]
     return now | {"earlier": earlier} if earlier else now
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Imports make a great many objects that all stay, so looking them over is time lost."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _record_failure(folder: RunFolder, error: Exception) -> None:

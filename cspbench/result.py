@@ -125,6 +125,8 @@ class Result(Setup):
     """The method's own tallies, such as the pairs that survive each stage of a warm-up."""
     llm_usage: Usage | None = None
     cost: Cost = Cost()
+    phases: dict[str, float] = {}
+    """Seconds on the clock, by what the process was doing."""
     environment: dict[str, Any] = {}
 
 

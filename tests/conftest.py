@@ -14,6 +14,12 @@ from cspbench.testing.toy import OPTIONS
 # Tiny models are faster on one thread, and the tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import torch
+
+# Triton reads this when it is first imported, which transformers does.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):

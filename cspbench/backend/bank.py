@@ -4,6 +4,8 @@ Each example has a gate on each expert. The experts' projections are stacked int
 matrices, so no weights are built for an example, and an expert outside the batch costs nothing.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cspbench.backend.layouts import layout, unflatten
+from cspbench.backend import products
+from cspbench.backend.layouts import Layout, joined_with, layout
 from cspbench.experts import Expert, Fusion, Lora, Prompt
+
+Sites = tuple[str, ...]
+"""Layers that are one product."""
 
 
 def prompt_length(expert: Expert | None) -> int:
@@ -23,48 +29,109 @@ def prompt_length(expert: Expert | None) -> int:
 
 
 class Bank:
-    """Experts of one kind, stacked. With none, it leaves the backbone as it is."""
+    """Experts of one kind, stacked. With none, it leaves the backbone as it is.
+
+    Gates are [token, expert], except for prompts.
+    """
 
     def __init__(self, t5: Any, experts: Sequence[Expert] = (), *, exact: bool = True) -> None:
-        self._exact = exact
-        self._first = experts[0] if experts else None
-        self._sites: dict[str, dict[str, Tensor]] = {}
-        if self._first is None:
+        self._exact, self._count = exact, len(experts)
+        self._kind = kind = experts[0].kind if experts else None
+        self._parts: dict[Sites, dict[str, Tensor]] = {}
+        self._members: dict[Sites, list[int]] = {}
+        if kind is None:
             return
-        stacked = torch.stack([expert.weights.flatten() for expert in experts])
-        for name, tensor in unflatten(stacked, layout(self._first.kind, t5)).items():
-            site, _, part = name.rpartition(".")
-            self._sites.setdefault(site, {})[part] = tensor.contiguous()
-        if isinstance(self._first.kind, Fusion):
+        self._over = experts[0].over
+        self._parts, self._members = _stack(experts, layout(kind, t5))
+        if isinstance(kind, Fusion):
             if len(experts) > 1:
                 raise ValueError("Fusion layers are trained and used one at a time.")
-            self._adapters = Bank(t5, self._first.over)
+            self._adapters = Bank(t5, self._over)
 
     def prompts(self, gates: Tensor) -> Tensor | None:
         """[example, position, feature], from gates of [example, expert]."""
-        if self._first is None or "prompt" not in self._sites:
+        if not isinstance(self._kind, Prompt):
             return None
-        vectors = self._sites["prompt"]["vectors"]
-        mixed = (gates[:, :, None, None] * vectors).sum(1)
-        frozen = [prompt.weights.expand(len(gates), -1, -1) for prompt in self._first.over]
+        mixed = (gates[:, :, None, None] * self._parts["prompt",]["vectors"]).sum(1)
+        frozen = [prompt.weights.expand(len(gates), -1, -1) for prompt in self._over]
         return torch.cat([mixed, *frozen], dim=1)
 
-    def add(self, site: str, x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
-        """`y` plus what the experts at this site make of `x`. Gates are [token, expert]."""
-        if self._first is None or site not in self._sites:
+    def add_low_rank(self, sites: Sites, x: Tensor, y: Tensor, gates: Tensor) -> Tensor:
+        """Add, in place, what the LoRAs make of `x` to the joined output of these layers."""
+        if not isinstance(self._kind, Lora) or sites not in self._parts:
             return y
-        kind, parts = self._first.kind, self._sites[site]
-        if isinstance(kind, Fusion):
-            return y + _fuse(x, parts, self._adapters._sites[site])
-        hidden = _down(x, parts)
-        gates = gates.to(hidden.dtype)
-        if not self._exact:
-            hidden = (hidden * gates[:, :, None]).sum(1, keepdim=True)
-        if isinstance(kind, Lora):
-            gated = (hidden * gates[:, :, None]).flatten(1)
-            return torch.addmm(y, gated, parts["up"].flatten(0, 1), alpha=kind.alpha / kind.rank)
-        gated = (hidden.relu() * gates[:, :, None]).flatten(1)
-        return y + gated @ parts["up"].flatten(0, 1) + gates @ parts["up_bias"]
+        parts, members = self._parts[sites], self._members[sites]
+        hidden = self._hidden(x, parts, gates) * gates[:, None, :, None]
+        up = parts["up"].view(len(members), -1, parts["up"].shape[-1])
+        scale = self._kind.alpha / self._kind.rank
+        total: Tensor = _AddProducts.apply(y, hidden.flatten(2), up, members, scale)  # type: ignore[no-untyped-call]
+        return total
+
+    def adapt(self, site: str, h: Tensor, gates: Tensor) -> Tensor:
+        """A layer's output, after any adapters or fusion layer that follow it."""
+        if (parts := self._parts.get((site,))) is None:
+            return h
+        if isinstance(self._kind, Fusion):
+            return h + _fuse(h, parts, self._adapters._parts[site,])
+        gated = (self._hidden(h, parts, gates).relu() * gates[:, None, :, None]).flatten(1)
+        return h + gated @ parts["up"].flatten(0, 1) + gates @ parts["up_bias"]
+
+    def _hidden(self, x: Tensor, parts: dict[str, Tensor], gates: Tensor) -> Tensor:
+        """[token, layer, expert, rank]. Averaged parameters have one expert: their mean."""
+        hidden: Tensor = _down(x, parts).unflatten(1, (-1, self._count))
+        return hidden if self._exact else (hidden * gates[:, None, :, None]).sum(2, keepdim=True)
+
+
+def _stack(
+    experts: Sequence[Expert], shapes: Layout
+) -> tuple[dict[Sites, dict[str, Tensor]], dict[Sites, list[int]]]:
+    """Each part of each group of joined layers, as [layer and expert, ...], and which layers of
+    the group have it. They are made by one copy, since on a GPU each operation has its price."""
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    by_name = zip(*(expert.weights.flatten().split(sizes) for expert in experts), strict=True)
+    pieces: dict[tuple[Sites, str, tuple[int, ...]], list[Tensor]] = defaultdict(list)
+    members: dict[Sites, list[int]] = defaultdict(list)
+    for (name, shape), own in zip(shapes.items(), by_name, strict=True):
+        site, _, part = name.rpartition(".")
+        sites = joined_with(site)
+        pieces[sites, part, shape] += own
+        if part == "up":
+            members[sites].append(sites.index(site))
+    flat = torch.cat([piece for own in pieces.values() for piece in own])
+    if not isinstance(experts[0].kind, Prompt):  # Prompts join the embeddings, which stay exact.
+        flat = products.rounded(flat)
+    stacks = flat.split([len(own) * len(own[0]) for own in pieces.values()])
+    parts: dict[Sites, dict[str, Tensor]] = defaultdict(dict)
+    for (sites, part, shape), stack in zip(pieces, stacks, strict=True):
+        parts[sites][part] = stack.view(-1, *shape)
+    return dict(parts), members
+
+
+class _AddProducts(torch.autograd.Function):
+    """Adds hidden[:, i] @ up[i] to the columns of the layer members[i]. Autograd's own would copy
+    the output, and go back through the scale as an operation of its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor, hidden: Tensor, up: Tensor, members: list[int], scale: float
+    ) -> Tensor:
+        layers = y.split(up.shape[2], dim=1)
+        for index, member in enumerate(members):
+            layers[member].addmm_(hidden[:, index], up[index], alpha=scale)
+        ctx.mark_dirty(y)
+        ctx.save_for_backward(hidden, up)
+        ctx.members, ctx.scale = members, scale
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        (gradient,), (hidden, up) = gradients, ctx.saved_tensors
+        layers = gradient.split(up.shape[2], dim=1)
+        d_hidden, d_up = torch.empty_like(hidden), torch.empty_like(up)
+        for index, member in enumerate(ctx.members):
+            d_hidden[:, index].addmm_(layers[member], up[index].T, beta=0, alpha=ctx.scale)
+            d_up[index].addmm_(hidden[:, index].T, layers[member], beta=0, alpha=ctx.scale)
+        return gradient, d_hidden, d_up, None, None
 
 
 def _down(x: Tensor, parts: dict[str, Tensor]) -> Tensor:

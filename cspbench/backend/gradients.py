@@ -1,58 +1,154 @@
 """A step's forward and backward pass: replayed from a CUDA graph, or on a CPU taken in parts."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cspbench.backend import graphs
+from cspbench.backend.bank import Bank
+from cspbench.backend.flat import FlatReader, FlatSlopes, FlatWeights
 from cspbench.backend.hardware import Hardware
 from cspbench.backend.network import Network
-from cspbench.backend.packing import Packed, Row, Shape, aligned, pack
+from cspbench.backend.packing import Packed, Row, Shape, least_shape, round_up
+from cspbench.experts import Expert
 
-Gradients = tuple[Tensor, Sequence[Tensor | None]]
-"""A loss, and its gradient for each parameter."""
 CPU_TOKENS = 1024
 """About how many source tokens a CPU takes in one pass. More are slower, and take more memory."""
+TOKENS_OF_A_RECORDING = 30_000
+"""A tighter shape is recorded once its padding has cost as much as recording does."""
 
 
-def differentiate(loss: Tensor, parameters: Sequence[Tensor]) -> Gradients:
-    return loss.detach(), torch.autograd.grad(loss, parameters, allow_unused=True)
+def add_gradients(loss: Tensor, slopes: Mapping[Tensor, Tensor]) -> Tensor:
+    """Add the loss's gradient for each tensor to its slope."""
+    found = torch.autograd.grad(loss, list(slopes), allow_unused=True)
+    for slope, gradient in zip(slopes.values(), found, strict=True):
+        if gradient is not None:
+            slope.add_(gradient)
+    return loss.detach()
 
 
-class PackedGradients:
+class Gradients:
+    """One kind of step, with tensors of its own for every input and result.
+
+    Its graphs can so outlive a task: any experts like `experts` are copied into their stand-ins.
+    """
+
     def __init__(
-        self, network: Callable[[], Network], parameters: Sequence[Tensor], hardware: Hardware
+        self,
+        t5: Any,
+        weights: FlatWeights,
+        hardware: Hardware,
+        experts: Sequence[Expert],
+        *,
+        frozen: bool,
+        dropout: float,
     ) -> None:
-        self._hardware = hardware
-        # Not a method: a graph that referred to its owner would hold GPU memory until collected.
-        self._compute = partial(_compute, network, parameters, hardware)
-        self._shape = Shape()
-        self._recorded: tuple[Packed, Callable[[], Gradients]] | None = None
+        self._t5, self._weights, self._hardware, self._dropout = t5, weights, hardware, dropout
+        over = tuple(map(_stand_in, experts[0].over)) if experts else ()
+        self._experts = [replace(_stand_in(expert), over=over) for expert in experts]
+        self._loss = weights.exact.new_zeros(())
+        self._recorded: dict[Shape, tuple[Packed, graphs.Step]] = {}
+        self._wasted: Counter[Shape] = Counter()
+        self.expert_slopes = [torch.zeros_like(expert.weights) for expert in experts]
+        self.backbone_slopes = (
+            None if frozen else FlatSlopes(weights, bf16=hardware.bf16 and hardware.graphs)
+        )
 
-    def __call__(self, rows: Sequence[Row]) -> Gradients:
-        device = self._hardware.device
-        if not self._hardware.graphs:
-            parts = _by_length(rows) if device.type == "cpu" else [rows]
-            return reduce(_add, (self._compute(pack(part).to(device)) for part in parts))
-        batch = pack(rows, self._shape)
-        if self._recorded is None or batch.shape != self._shape:
-            # The shape only grows, and with room to spare, so it settles within a few steps.
-            self._shape = _roomier(batch.shape, self._shape)
-            inputs = pack(rows, self._shape).to(device)
-            self._recorded = inputs, self._hardware.repeated(partial(self._compute, inputs))
+    def load_frozen(self, experts: Sequence[Expert]) -> None:
+        """Take the weights of what the experts are built over."""
+        if experts:
+            _copy(self._experts[0].over, experts[0].over)
+
+    def __call__(self, rows: Sequence[Row], experts: Sequence[Expert]) -> Tensor:
+        """The rows' loss. Its gradient is left in the slopes."""
+        hardware = self._hardware
+        _copy(self._experts, experts)
+        if hardware.graphs:
+            self._replay(rows)
         else:
-            for held, new in zip(self._recorded[0].tensors(), batch.tensors(), strict=True):
-                held.copy_(new)
-        return self._recorded[1]()
+            parts = _by_length(rows) if hardware.device.type == "cpu" else [rows]
+            self._compute([Packed(part, hardware.kernels, hardware.device) for part in parts])
+        return self._loss
+
+    def _compute(self, batches: Iterable[Packed]) -> None:
+        t5, hardware, slopes = self._t5, self._hardware, self.backbone_slopes
+        torch._foreach_zero_([self._loss, *self.expert_slopes])
+        if slopes:
+            slopes.clear()
+        for batch in batches:
+            reader = FlatReader(self._weights, slopes)
+            experts = [
+                replace(x, weights=x.weights.detach().requires_grad_()) for x in self._experts
+            ]
+            with hardware.autocast():
+                network = Network(t5, reader, hardware.kernels, Bank(t5, experts), self._dropout)
+                loss = network.loss(batch)
+            wanted = dict(zip((x.weights for x in experts), self.expert_slopes, strict=True))
+            if slopes:  # The layers of a peft tuner read their parameters themselves.
+                wanted |= slopes.by_parameter()
+            self._loss += add_gradients(loss, wanted | reader.leaves)
+
+    def _replay(self, rows: Sequence[Row]) -> None:
+        hardware = self._hardware
+        shape = self._shape_for(least_shape(rows, hardware.kernels))
+        if shape not in self._recorded:
+            batch = Packed(rows, hardware.kernels, hardware.device, shape)
+            step = partial(self._compute, [batch])
+            if _widths(shape) not in map(_widths, self._recorded):
+                graphs.warm_up(step)
+            self._recorded[shape] = batch, graphs.record(step)
+        batch, replay = self._recorded[shape]
+        batch.refill(rows)
+        replay()
+
+    def _shape_for(self, needed: Shape) -> Shape:
+        """The cheapest recorded shape that fits, unless a new one would pay."""
+        wanted = _coarse(needed)
+        fitting = (shape for shape in self._recorded if all(map(int.__ge__, shape, needed)))
+        if (best := min(fitting, key=_cost, default=None)) is None:
+            return wanted
+        self._wasted[wanted] += max(0, _cost(best) - _cost(wanted))
+        return wanted if self._wasted[wanted] > TOKENS_OF_A_RECORDING else best
 
 
-def _compute(
-    network: Callable[[], Network], parameters: Sequence[Tensor], hardware: Hardware, batch: Packed
-) -> Gradients:
-    with hardware.autocast():
-        loss = network().loss(batch)
-    return differentiate(loss, parameters)
+def _stand_in(expert: Expert) -> Expert:
+    return Expert(expert.kind, torch.zeros_like(expert.weights))
+
+
+@torch.no_grad()
+def _copy(stand_ins: Sequence[Expert], experts: Sequence[Expert]) -> None:
+    if experts:
+        torch._foreach_copy_([x.weights for x in stand_ins], [x.weights for x in experts])
+
+
+def _coarse(shape: Shape) -> Shape:
+    """With at most an eighth more tokens, so that many batches come to one shape."""
+
+    def tokens(count: int, least_step: int) -> int:
+        return round_up(count, max(least_step, 1 << max(0, count.bit_length() - 4)))
+
+    return shape._replace(
+        source_tokens=tokens(shape.source_tokens, 256),
+        target_tokens=tokens(shape.target_tokens, 128),
+        source_width=round_up(shape.source_width, 64),
+        target_width=round_up(shape.target_width, 64),
+        examples=round_up(shape.examples, 64),
+    )
+
+
+def _cost(shape: Shape) -> int:
+    """In source tokens. A target token also meets cross-attention and the vocabulary."""
+    return shape.source_tokens + shape.target_tokens * 3 // 2
+
+
+def _widths(shape: Shape) -> tuple[int, int]:
+    """Kernels are compiled for these."""
+    return shape.source_width, shape.target_width
 
 
 def _by_length(rows: Sequence[Row]) -> Iterator[list[Row]]:
@@ -65,21 +161,3 @@ def _by_length(rows: Sequence[Row]) -> Iterator[list[Row]]:
         parts[before * count // total].append(row)
         before += len(row.source)
     return filter(None, parts)
-
-
-def _add(total: Gradients, part: Gradients) -> Gradients:
-    """Which parameters a loss reaches does not depend on the rows."""
-    for held, new in zip(total[1], part[1], strict=True):
-        if held is not None and new is not None:
-            held += new
-    return total[0] + part[0], total[1]
-
-
-def _roomier(needed: Shape, old: Shape) -> Shape:
-    def grown(size: int, before: int) -> int:
-        return before if size == before else aligned(size + size // 8)
-
-    return needed._replace(
-        source_tokens=grown(needed.source_tokens, old.source_tokens),
-        target_tokens=grown(needed.target_tokens, old.target_tokens),
-    )

@@ -1,17 +1,19 @@
-"""The device, its precision, and CUDA graphs."""
+"""The device, its precision, and which kernels it runs."""
 
+import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from functools import cache
-from typing import Generic, TypeVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 
 import torch
 
+from cspbench.backend.kernels.form import Kernels
+from cspbench.backend.kernels.plain import Plain
 from cspbench.errors import RunError, UserError
 
-T = TypeVar("T")
+KERNELS = "CSPBENCH_KERNELS"
+"""The environment variable that overrules the choice of kernels."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Hardware:
     bf16: bool = False
     graphs: bool = False
     """Whether steps keep a fixed shape, to be recorded once and replayed."""
+    kernels: Kernels = field(default_factory=Plain)
 
     @property
     def name(self) -> str:
@@ -33,9 +36,11 @@ class Hardware:
         # A cached cast would be replayed by a graph after the weights have changed.
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
-    def repeated(self, step: Callable[[], T]) -> Callable[[], T]:
-        """Speed up a step that takes all its input from tensors that stay in place."""
-        return _Replayed(step) if self.graphs else step
+    def memory(self) -> int:
+        """Bytes of the GPU. A CPU gives 0."""
+        if self.device.type != "cuda":
+            return 0
+        return int(torch.cuda.get_device_properties(self.device).total_memory)
 
     def reset_peak_memory(self) -> None:
         if self.device.type == "cuda":
@@ -55,7 +60,12 @@ class Hardware:
 
 def find_hardware(name: str | None = None, *, mixed_precision: bool = True) -> Hardware:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    wanted = os.environ.get(KERNELS) or None
+    if wanted not in (None, "plain", "triton"):
+        raise UserError(f"{KERNELS} is plain or triton, not {wanted!r}.")
     if name == "cpu":
+        if wanted == "triton":  # The interpreter has no arithmetic in bf16.
+            return Hardware(torch.device("cpu"), kernels=_triton(interpreted=True))
         bf16 = mixed_precision and torch.cpu._is_avx512_bf16_supported()
         return Hardware(torch.device("cpu"), bf16=bf16)
     card = "cuda:0" if name == "cuda" else name
@@ -63,7 +73,30 @@ def find_hardware(name: str | None = None, *, mixed_precision: bool = True) -> H
     torch.cuda.set_device(card)
     # T5 overflows in fp16, so a card without bf16 runs in fp32.
     bf16 = mixed_precision and torch.cuda.is_bf16_supported(including_emulation=False)
-    return Hardware(torch.device(card), bf16=bf16, graphs=True)
+    kernels: Kernels = Plain()
+    if wanted == "triton":
+        if not bf16:
+            raise UserError(f"{KERNELS}=triton needs a card with bf16, and mixed_precision.")
+        kernels = _triton()
+    elif wanted is None and bf16:
+        with suppress(UserError):
+            kernels = _triton()
+    return Hardware(torch.device(card), bf16=bf16, graphs=True, kernels=kernels)
+
+
+def _triton(*, interpreted: bool = False) -> Kernels:
+    if interpreted and os.environ.get("TRITON_INTERPRET") != "1":
+        raise UserError(f"On a CPU, {KERNELS}=triton needs TRITON_INTERPRET=1.")
+    try:
+        import triton
+
+        from cspbench.backend.kernels.fused import Fused
+
+        if not interpreted:
+            triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # Its driver is built on first use, and may lack a C compiler.
+        raise UserError(f"Triton does not work here: {error}") from error
+    return Fused()
 
 
 def check_card(name: str) -> None:
@@ -86,46 +119,3 @@ def explaining_memory(setting: str, value: int) -> Iterator[None]:
             f"Out of memory with {setting}={value}. "
             f"Try --set {setting}={max(1, value // 2)}, or a smaller --model."
         ) from error
-
-
-class _Replayed(Generic[T]):
-    """Runs the first call as it is, to warm up, then records the step and replays it."""
-
-    def __init__(self, step: Callable[[], T]) -> None:
-        self._step = step
-        self._warm = False
-        self._replay: Callable[[], T] | None = None
-
-    def __call__(self) -> T:
-        if not self._warm:
-            self._warm = True
-            return warm_up(self._step)
-        self._replay = self._replay or record(self._step)
-        return self._replay()
-
-
-@cache
-def _recording_stream(card: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(card)
-
-
-def warm_up(step: Callable[[], T]) -> T:
-    stream = _recording_stream(torch.cuda.current_device())
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        result = step()
-    torch.cuda.current_stream().wait_stream(stream)
-    return result
-
-
-def record(step: Callable[[], T]) -> Callable[[], T]:
-    """Recording runs nothing. Each replay overwrites the tensors of the same result."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=_recording_stream(torch.cuda.current_device())):
-        result = step()
-
-    def replay() -> T:
-        graph.replay()
-        return result
-
-    return replay

@@ -3,11 +3,9 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
-from transformers.optimization import Adafactor
 
 from cspbench.lessons import Sampler, Step, Trained, shuffled_batches
 from cspbench.settings import Training
@@ -27,7 +25,6 @@ class Lane:
     sampler: Sampler | None = None
     epoch: int = 0
     steps: int = 0
-    _optimizer: torch.optim.Optimizer = field(init=False)
     _best: list[Tensor] | None = None
     _best_score: float = -math.inf
     _best_epoch: int = 0
@@ -39,27 +36,18 @@ class Lane:
         return bool(self.examples) and self.epoch < self.epochs and patient
 
     def start_epoch(self) -> Sequence[Step]:
-        if self.epoch == 0 or self.settings.restart_optimizer:
-            self._optimizer = _optimizer(self.parameters, self.settings)
         self.epoch += 1
         batches = shuffled_batches(self.examples, self.settings.batch_size, self.rng)
         return self.sampler(batches) if self.sampler else [[batch] for batch in batches]
 
-    def update(self, gradients: Sequence[Tensor | None], through_epoch: float) -> Tensor:
-        """Take one optimiser step, and return the gradient's norm."""
+    def next_rate(self, through_epoch: float) -> float:
+        """Count one more step, and give its rate."""
         settings = self.settings
         self.steps += 1
         rate = settings.lr * min(1, self.steps / (settings.warmup_steps or 1))
         if settings.decay:
             rate *= 1 - (self.epoch - 1 + through_epoch) / self.epochs
-        self._optimizer.param_groups[0]["lr"] = rate
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            # The fused optimiser reads memory in order, whatever the strides say.
-            parameter.grad = None if gradient is None else gradient.contiguous()
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip, foreach=True)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return norm
+        return rate
 
     @property
     def check_is_due(self) -> bool:
@@ -85,10 +73,3 @@ class Lane:
         for parameter, best in zip(self.parameters, self._best, strict=True):
             parameter.detach().copy_(best)
         return Trained(self.epoch, self._best_epoch, self.steps)
-
-
-def _optimizer(parameters: list[Tensor], settings: Training) -> torch.optim.Optimizer:
-    lr, decay = settings.lr, settings.weight_decay
-    if settings.optimizer == "adam":
-        return torch.optim.AdamW(parameters, lr, weight_decay=decay, fused=True)
-    return Adafactor(parameters, lr, weight_decay=decay, relative_step=False, scale_parameter=False)

@@ -1,6 +1,7 @@
 """Which parameters each kind of expert has, where they act, and how they start."""
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,20 @@ Layout = dict[str, tuple[int, ...]]
 """Shapes by `site.part`, in the order of an expert's flat weights. A site is the name of a module
 of the transformers model. `down` is [rank, input] and `up` is [rank, output], so that the experts
 of a bank stack along the rank."""
+
+_JOINED = {
+    "SelfAttention": ("q", "k", "v"),
+    "EncDecAttention": ("k", "v"),
+    "DenseReluDense": ("wi_0", "wi_1"),
+}
+
+
+@cache
+def joined_with(site: str) -> tuple[str, ...]:
+    """The linear layers that read the same input as this one, and so are one product with it."""
+    parent, _, name = site.rpartition(".")
+    names = _JOINED.get(parent.rpartition(".")[2], ())
+    return tuple(f"{parent}.{other}" for other in names) if name in names else (site,)
 
 
 def layout(kind: ExpertKind, t5: Any) -> Layout:

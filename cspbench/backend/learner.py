@@ -1,5 +1,6 @@
 """A method at work on its backend: seeded, timed, measured and saved, one task at a time."""
 
+import os
 import platform
 import time
 from collections import Counter
@@ -17,20 +18,21 @@ from cspbench.backend.hardware import find_hardware
 from cspbench.backend.model import Backend
 from cspbench.backend.reuse import Memo, Shelf
 from cspbench.backend.runtime import Runtime
-from cspbench.backend.snapshot import Restored, Snapshot
+from cspbench.backend.snapshot import Restored, Snapshot, StateFiles
 from cspbench.errors import RunError, UserError
-from cspbench.files import home
+from cspbench.files import Writer, home
 from cspbench.llm import LLM, Usage
 from cspbench.method import Prediction
 from cspbench.observer import Observer
 from cspbench.plan import Plan
 from cspbench.result import Cost
+from cspbench.stopwatch import Stopwatch
 from cspbench.stream import Question, Task
 
 
 class Learner:
-    def __init__(self, plan: Plan, observer: Observer) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, observer: Observer, stopwatch: Stopwatch | None = None) -> None:
+        self._plan, self.stopwatch, self.writer = plan, stopwatch or Stopwatch(), Writer()
         hardware = find_hardware(plan.config.device, mixed_precision=plan.options.mixed_precision)
         hardware.reset_peak_memory()
         cache = home() / "cache" if plan.config.reuse else None
@@ -41,8 +43,9 @@ class Learner:
             plan.config.seed,
             plan.config.epochs,
             observer,
-            Shelf(cache and cache / "work", hardware.peak_memory),
+            Shelf(cache and cache / "work", hardware.peak_memory, self.writer),
             self._llm,
+            self.stopwatch,
         )
         backend = Backend(plan.model.location, self._runtime)
         self.method = plan.method(plan.options, backend, len(plan.tasks))
@@ -62,6 +65,7 @@ class Learner:
         return self.method.notes + (self._llm.warnings if self._llm else [])
 
     def close(self) -> None:
+        self.writer.close()
         self._runtime.release_llm()
 
     def environment(self) -> dict[str, Any]:
@@ -69,6 +73,8 @@ class Learner:
         return {
             "device": hardware.name,
             "precision": hardware.precision,
+            "kernels": hardware.kernels.name,
+            "shared_device": bool(os.environ.get("CSPBENCH_SHARED_DEVICE")),
             "threads": torch.get_num_threads(),
             "platform": platform.platform(),
             "python": platform.python_version(),
@@ -82,7 +88,8 @@ class Learner:
         self._runtime.start_task()
         self.method.rng = self._runtime.start_stage(task.position, "learn")
         started = time.perf_counter()
-        self.method.learn(task)
+        with self.stopwatch.timing("method"):
+            self.method.learn(task)
         self._seconds = time.perf_counter() - started
 
     def answer(self, position: int, questions: Sequence[Question]) -> list[Prediction]:
@@ -91,7 +98,8 @@ class Learner:
         order = shuffler.sample(range(len(questions)), len(questions))
         self.method.rng = self._runtime.start_stage(position, "predict")
         started = time.perf_counter()
-        answers = list(self.method.predict([questions[index] for index in order]))
+        with self.stopwatch.timing("method"):
+            answers = list(self.method.predict([questions[index] for index in order]))
         self._seconds += time.perf_counter() - started + self._runtime.seconds_saved
         if len(answers) != len(questions):
             raise UserError(
@@ -104,8 +112,8 @@ class Learner:
         """The pretrained model's answers. They are the harness's, and no method pays for them."""
         return self.method.backend.untouched().generate(questions)
 
-    def save(self, path: Path) -> list[Path]:
-        """Add the task just done to the cost, write all that resuming needs, and name the files."""
+    def snapshot(self, path: Path) -> StateFiles:
+        """Add the task just done to the cost, and take a copy of all that resuming needs."""
         method, runtime = self.method, self._runtime
         snapshot = Snapshot(self._plan.databases)
         snapshot.add("backend", method.backend)
@@ -132,7 +140,7 @@ class Learner:
         snapshot.add("truncated", runtime.truncated)
         snapshot.add("counts", dict(method.counts))
         snapshot.add("llm", self._llm and self._llm.bill)
-        return snapshot.write(path)
+        return snapshot.files(path)
 
     def restore(self, path: Path) -> None:
         try:

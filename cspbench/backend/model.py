@@ -15,16 +15,21 @@ from torch import Tensor
 
 from cspbench.backend import layouts
 from cspbench.backend.bank import Bank
+from cspbench.backend.descent import Descent, descend
+from cspbench.backend.flat import LiveReader
+from cspbench.backend.kernels.plain import Plain
 from cspbench.backend.lane import Lane
 from cspbench.backend.network import Network
 from cspbench.backend.objective import Objective, training_rows
-from cspbench.backend.packing import pack
+from cspbench.backend.packing import Packed
 from cspbench.backend.parser import Ask, Parser
 from cspbench.backend.reuse import Work
 from cspbench.backend.runtime import Runtime
+from cspbench.backend.selfcheck import check_kernels
+from cspbench.backend.text import Codec
 from cspbench.backend.trainer import fit
-from cspbench.backend.weights import fingerprint, load_pretrained
-from cspbench.errors import RunError, UserError
+from cspbench.backend.weights import content_hash, fingerprint, load_pretrained
+from cspbench.errors import UserError
 from cspbench.experts import Expert, ExpertKind, Route
 from cspbench.files import digest
 from cspbench.lessons import Batch, Lesson, Sampler, Step, Trained
@@ -41,10 +46,13 @@ class Answer(NamedTuple):
 
 
 class Backend:
-    def __init__(self, name: str, runtime: Runtime) -> None:
+    def __init__(self, name: str, runtime: Runtime, codec: Codec | None = None) -> None:
         self.name, self.runtime = name, runtime
-        self.parser = Parser(*load_pretrained(name, runtime.hardware.device), runtime)
-        self.pretrained_fingerprint = self.fingerprint()
+        with runtime.stopwatch.timing("load"):
+            self.parser = Parser(*load_pretrained(name, runtime.hardware.device, codec), runtime)
+            self.pretrained_fingerprint = self.fingerprint()
+        with runtime.stopwatch.timing("check_kernels"):
+            check_kernels(runtime.hardware, self.t5.config)
         self.tuner: dict[str, Any] | None = None
 
     @property
@@ -69,7 +77,9 @@ class Backend:
 
     def pretrained(self, name: str | None = None) -> Backend:
         """A new model with this checkpoint's original weights, or another checkpoint's."""
-        return Backend(name or self.name, self.runtime)
+        if name in (None, self.name):  # One codec, so that no text is tokenised twice.
+            return Backend(self.name, self.runtime, self.parser.codec)
+        return Backend(str(name), self.runtime)
 
     def add_tuner(self, config: Any) -> None:
         """Wrap linear layers as a peft config says (IA3, DoRA). `train` then trains only those."""
@@ -203,16 +213,25 @@ class Backend:
 
     def minimise(self, losses: Iterable[Tensor], rates: Mapping[Tensor, float]) -> None:
         """One Adam step for each loss, on small tensors of the method's own, such as keys."""
-        groups = [{"params": [tensor], "lr": rate} for tensor, rate in rates.items()]
-        optimizer = torch.optim.Adam(groups, fused=True)
-        with _learning(list(rates)):
+        with self.runtime.stopwatch.timing("train_keys"), _learning(list(rates)):
+            descent = Descent(rates)
             for loss in losses:
-                if not loss.isfinite():
-                    raise RunError("A loss on the method's own tensors became NaN or infinite.")
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
+                descent.step(loss)
+            descent.check()
         self.runtime.tally.count(0, rates)
+
+    def minimise_over(
+        self, batches: Sequence[Tensor], loss: Callable[..., Tensor], rates: Mapping[Tensor, float]
+    ) -> None:
+        """As `minimise`, with one step on `loss(batch, *tensors)` for each batch.
+
+        A GPU replays the steps from a graph, so `loss` must read no tensor but its arguments, and
+        look at no value. One that it needs unchanged has a rate of 0.
+        """
+        with self.runtime.stopwatch.timing("train_keys"):
+            if batches:
+                descend(batches, loss, rates, self.runtime.hardware)
+        self.runtime.tally.count(0, (tensor for tensor, rate in rates.items() if rate))
 
     def loss(self, batch: Batch, parameters: Mapping[str, Tensor] | None = None) -> Tensor:
         """The backbone's mean loss, in full precision and differentiable any number of times.
@@ -220,12 +239,11 @@ class Backend:
         `parameters` stand in for the model's own. Dropout is on only inside `train`.
         """
         own = self.parameters()
-        substitutes = {id(own[name]): tensor for name, tensor in (parameters or {}).items()}
+        reader = LiveReader({own[name]: tensor for name, tensor in (parameters or {}).items()})
         dropout = self.t5.config.dropout_rate if self.t5.training else 0.0
-        network = Network(self.t5, Bank(self.t5), dropout, plain=True, substitutes=substitutes)
-        return network.loss(
-            pack(training_rows(self.parser, batch)).to(self.runtime.hardware.device)
-        )
+        kernels, device = Plain(second_order=True), self.runtime.hardware.device
+        network = Network(self.t5, reader, kernels, Bank(self.t5), dropout)
+        return network.loss(Packed(training_rows(self.parser, batch), kernels, device))
 
     def generate(self, questions: Sequence[Question], routes: Routes = None) -> list[str]:
         return [answer.sql for answer in self.search(questions, routes)]
@@ -290,12 +308,16 @@ class Backend:
         return self.runtime.untouched[self.name]
 
     def _fit(
-        self, lanes: list[Lane], experts: Sequence[Expert], goal: Objective, seed: int, option: str
+        self, lanes: list[Lane], experts: Sequence[Expert], goal: Objective, seed: int, stage: str
     ) -> list[Trained]:
         self.runtime.release_llm()
-        option = self.runtime.option_name(lanes[0].settings, option)
-        with self.runtime.seeded(seed), _learning([expert.weights for expert in experts]):
-            results = fit(lanes, goal.gradients, goal.dev_scores, self.runtime, option)
+        with (
+            self.runtime.stopwatch.timing(f"train_{stage}"),
+            self.runtime.seeded(seed),
+            _learning([expert.weights for expert in experts]),
+        ):
+            option = self.runtime.option_name(lanes[0].settings, stage)
+            results = fit(lanes, goal, self.runtime, option)
         self.t5.eval()
         return results
 
@@ -334,7 +356,7 @@ def _is_plain(lane: Lane) -> bool:
 
 def _content(expert: Expert) -> str:
     below = [_content(frozen) for frozen in expert.over]
-    return digest(repr(expert.kind), fingerprint({"": expert.weights}), below)
+    return digest(repr(expert.kind), content_hash(expert.weights), below)
 
 
 def _one_each(routes: Routes, count: int) -> list[Route | None]:

@@ -1,14 +1,16 @@
 """What the trainer minimises, and how it scores dev rows."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 
+import torch
 from torch import Tensor
 
-from cspbench.backend.bank import Bank
-from cspbench.backend.gradients import Gradients, PackedGradients, differentiate
+from cspbench.backend import optimizers
+from cspbench.backend.gradients import Gradients, add_gradients
+from cspbench.backend.kernels.form import Block
 from cspbench.backend.lane import Lane
-from cspbench.backend.network import Network, round_weights
 from cspbench.backend.packing import Row
 from cspbench.backend.parser import Parser
 from cspbench.experts import Expert, Route
@@ -51,33 +53,30 @@ class Objective:
     ) -> None:
         self._parser, self._penalty, self._loss = parser, penalty, loss
         self._experts = dict(zip(lanes, experts, strict=False))
-        self._parameters = [parameter for lane in lanes for parameter in lane.parameters]
-        self._settings = lanes[0].settings
-        t5, hardware = parser.t5, parser.runtime.hardware
-        dropout = t5.config.dropout_rate if self._settings.dropout else 0.0
-        rounded = round_weights(t5, hardware) if frozen else {}
-        self._packed = PackedGradients(
-            lambda: Network(t5, Bank(t5, experts), dropout, frozen, rounded=rounded),
-            self._parameters,
-            hardware,
-        )
+        self._settings, self._frozen = lanes[0].settings, frozen
 
-    def gradients(self, steps: Mapping[Lane, Step]) -> Gradients:
+    def new_optimizer(self, lane: Lane) -> optimizers.Optimizer:
+        backbone = self._gradients.backbone_slopes
+        blocks = backbone.blocks() if backbone else []
+        if expert := self._experts.get(lane):
+            blocks.append(Block(expert.weights.detach(), self._slopes[expert.weights]))
+        if self._settings.optimizer == "adam":
+            return optimizers.adam(blocks, self._settings, self._parser.runtime.hardware.kernels)
+        slopes = {parameter: self._slopes[parameter] for parameter in lane.parameters}
+        return optimizers.adafactor(blocks, self._settings, slopes)
+
+    def loss(self, steps: Mapping[Lane, Step]) -> Tensor:
+        """Its gradient is left where the optimisers read it."""
         if self._parser.t5.training != self._settings.dropout:
             self._parser.t5.train(self._settings.dropout)
         if self._loss:
             (step,) = steps.values()
-            loss, slopes = differentiate(self._loss(step), self._parameters)
+            torch._foreach_zero_(list(self._slopes.values()))
+            loss = add_gradients(self._loss(step), self._slopes)
         else:
-            loss, slopes = self._packed(self._rows(steps))
-        if self._penalty is None:
-            return loss, slopes
+            loss = self._gradients(self._rows(steps), list(self._experts.values()))
         # Outside the packed pass, since a CUDA graph could not follow a method's Python.
-        penalty, extras = differentiate(self._penalty(), self._parameters)
-        return loss + penalty, [
-            extra if slope is None else slope if extra is None else slope + extra
-            for slope, extra in zip(slopes, extras, strict=True)
-        ]
+        return loss + add_gradients(self._penalty(), self._slopes) if self._penalty else loss
 
     def dev_scores(self, lanes: Sequence[Lane]) -> list[float]:
         examples = [example for lane in lanes for example in lane.dev]
@@ -85,6 +84,21 @@ class Objective:
         decoded = self._settings.dev_score == "decoded"
         right = iter(self._parser.matches(examples, routes, decoded=decoded))
         return [sum(islice(right, len(lane.dev))) / len(lane.dev) for lane in lanes]
+
+    @cached_property
+    def _gradients(self) -> Gradients:
+        dropout = self._parser.t5.config.dropout_rate if self._settings.dropout else 0.0
+        experts = list(self._experts.values())
+        return self._parser.gradients(experts, frozen=self._frozen, dropout=dropout)
+
+    @cached_property
+    def _slopes(self) -> dict[Tensor, Tensor]:
+        """Where the gradient of each parameter that is trained lies."""
+        weights = (expert.weights for expert in self._experts.values())
+        slopes = dict(zip(weights, self._gradients.expert_slopes, strict=True))
+        if backbone := self._gradients.backbone_slopes:
+            slopes |= backbone.by_parameter()
+        return slopes
 
     def _route(self, lane: Lane) -> Route | None:
         return Route((self._experts[lane],), (1.0,)) if self._experts else None

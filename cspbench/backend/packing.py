@@ -1,25 +1,22 @@
-"""Lays a batch out with almost no padding.
-
-Linear layers see one flat list of tokens. Attention alone needs a rectangle, so for it the tokens
-are gathered into a grid whose rows each hold as many whole examples as fit. An example has the
-same row in the source grid and the target grid, which is what cross-attention needs.
-"""
+"""Lays a batch out as flat lists of tokens, in one array, so that it is one copy to the device."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 PAD = 0
 """T5's padding token, which also starts the decoder."""
-ALIGN = 16
-"""Sizes are multiples of this: kernels are faster, and fewer have to be compiled."""
+
+Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -37,138 +34,128 @@ class Row:
 
 
 class Shape(NamedTuple):
+    """A batch fits any shape that is no smaller than its own in every field."""
+
+    source_tokens: int
+    target_tokens: int
+    source_width: int
+    """No example is longer."""
+    target_width: int
+    grid_rows: int = 0
+    """For attention that needs a rectangle."""
     examples: int = 0
-    rows: int = 0
-    source_tokens: int = 0
-    source_width: int = 0
-    target_tokens: int = 0
-    target_width: int = 0
     candidates: int = 1
+
+
+class Arrangement(ABC):
+    """How attention finds an example's tokens. It is given each side's lengths, by example."""
+
+    @abstractmethod
+    def least_shape(self, sources: Array, targets: Array) -> Shape: ...
+
+    @abstractmethod
+    def index(
+        self, sources: Array, targets: Array, shape: Shape
+    ) -> tuple[list[Array], list[Array]]:
+        """Each side's `places`. Their sizes depend on the shape alone."""
 
 
 class Side(NamedTuple):
     """The sources or the targets of a batch."""
 
+    width: int
     tokens: Tensor
     example: Tensor
     position: Tensor
-    cell: Tensor
-    """For each token, its place in the flattened grid."""
-    grid_token: Tensor
-    """For each cell, the token that it holds."""
-    grid_example: Tensor
-    """For each cell, its example, or -1 where it is empty."""
-
-    def to_grid(self, x: Tensor, heads: int) -> Tensor:
-        """[token, feature] to [row, head, position, feature]."""
-        cells = x.index_select(0, self.grid_token.flatten())
-        return cells.view(*self.grid_token.shape, heads, -1).transpose(1, 2)
-
-    def from_grid(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, self.cell)
-
-    def sees(self, other: Side) -> Tensor:
-        """[row, 1, own cell, other's cell]: whether the two belong to one example."""
-        return self.grid_example[:, None, :, None] == other.grid_example[:, None, None, :]
+    spans: Tensor
+    """[example, its start and its length]"""
+    places: Sequence[Tensor]
 
 
-class Packed(NamedTuple):
-    shape: Shape
-    source: Side
-    target: Side
-    """What the decoder reads: each target, one token late."""
-    labels: Tensor
-    """[token, candidate]"""
-    label_weights: Tensor
-    """Zero for padding."""
-    gates: Tensor
-    """[example, expert]"""
+class Packed:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        arrangement: Arrangement,
+        device: torch.device,
+        shape: Shape | None = None,
+    ) -> None:
+        self.shape = shape = shape or least_shape(rows, arrangement)
+        self._arrangement = arrangement
+        groups = self._arrays(rows)
+        self._buffer = _joined(groups).to(device)
+        source, target, rest = _views(self._buffer, groups)
+        self.source = _side(shape.source_width, source)
+        self.target = _side(shape.target_width, target)
+        """What the decoder reads: each target, one token late."""
+        self.labels = rest[0]
+        """[token, candidate]"""
+        self.label_weights = rest[1]
+        """Zero for padding."""
+        self.gates = rest[2]
+        """[example, expert]"""
 
-    def tensors(self) -> Iterator[Tensor]:
-        yield from (*self.source, *self.target, self.labels, self.label_weights, self.gates)
+    def refill(self, rows: Sequence[Row]) -> None:
+        """Put other rows in the same memory, without waiting for the device."""
+        new = _joined(self._arrays(rows))
+        self._buffer.copy_(new.pin_memory() if self._buffer.is_cuda else new, non_blocking=True)
 
-    def to(self, device: torch.device) -> Packed:
-        source, target = (Side(*(x.to(device) for x in s)) for s in (self.source, self.target))
-        rest = (x.to(device) for x in (self.labels, self.label_weights, self.gates))
-        return Packed(self.shape, source, target, *rest)
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGN) * ALIGN
-
-
-def pack(rows: Sequence[Row], at_least: Shape | None = None) -> Packed:
-    """Pack the rows in their order, into a shape no smaller than `at_least`."""
-    least = at_least or Shape()
-    source_width = max(least.source_width, aligned(max(len(row.source) for row in rows)))
-    target_width = max(least.target_width, aligned(max(len(row.target) for row in rows)))
-    places = _first_fit(rows, source_width, target_width)
-    needed = Shape(
-        examples=len(rows),
-        rows=1 + max(place.row for place in places),
-        source_tokens=aligned(sum(len(row.source) for row in rows)),
-        source_width=source_width,
-        target_tokens=aligned(sum(len(row.target) for row in rows)),
-        target_width=target_width,
-        candidates=max(np.shape(row.soft[0])[1] if row.soft else 1 for row in rows),
-    )
-    shape = Shape(*map(max, needed, least))
-    source = _side(
-        [row.source for row in rows],
-        [place.row * source_width + place.source for place in places],
-        shape.source_tokens,
-        (shape.rows, source_width),
-    )
-    target = _side(
-        [[PAD, *row.target][:-1] for row in rows],
-        [place.row * target_width + place.target for place in places],
-        shape.target_tokens,
-        (shape.rows, target_width),
-    )
-    gates = torch.zeros(shape.examples, len(rows[0].gates))
-    gates[: len(rows)] = torch.tensor([row.gates for row in rows])
-    return Packed(shape, source, target, *_labels(rows, shape), gates)
+    def _arrays(self, rows: Sequence[Row]) -> list[list[Array]]:
+        shape, (sources, targets) = self.shape, _lengths(rows)
+        source_places, target_places = self._arrangement.index(sources, targets, shape)
+        late = [[PAD, *row.target][:-1] for row in rows]
+        source = _flat([row.source for row in rows], sources, shape.source_tokens, shape.examples)
+        target = _flat(late, targets, shape.target_tokens, shape.examples)
+        gates = padded(np.array([row.gates for row in rows], np.float32), shape.examples)
+        return [source + source_places, target + target_places, [*_labels(rows, shape), gates]]
 
 
-class _Place(NamedTuple):
-    row: int
-    source: int
-    target: int
+def least_shape(rows: Sequence[Row], arrangement: Arrangement) -> Shape:
+    candidates = max(np.shape(row.soft[0])[1] if row.soft else 1 for row in rows)
+    shape = arrangement.least_shape(*_lengths(rows))
+    return shape._replace(examples=len(rows), candidates=candidates)
 
 
-def _first_fit(rows: Sequence[Row], source_width: int, target_width: int) -> list[_Place]:
-    free: list[_Place] = []
-    places = {}
-    for index in sorted(range(len(rows)), key=lambda index: -len(rows[index].source)):
-        source, target = len(rows[index].source), len(rows[index].target)
-        for place in free:
-            if place.source + source <= source_width and place.target + target <= target_width:
-                break
-        else:
-            place = _Place(len(free), 0, 0)
-            free.append(place)
-        places[index] = place
-        free[place.row] = _Place(place.row, place.source + source, place.target + target)
-    return [places[index] for index in range(len(rows))]
+def round_up(size: int | np.integer[Any], step: int) -> int:
+    return -(-int(size) // step) * step
 
 
-def _side(
-    sequences: Sequence[Sequence[int]], starts: Sequence[int], size: int, grid: tuple[int, int]
-) -> Side:
-    lengths = [len(sequence) for sequence in sequences]
-    tokens = np.concatenate([np.array(sequence, np.int64) for sequence in sequences])
-    example = np.repeat(np.arange(len(sequences)), lengths)
-    position = np.concatenate([np.arange(length) for length in lengths])
-    cell = np.repeat(starts, lengths) + position
-    grid_token, grid_example = np.zeros(grid, np.int64), np.full(grid, -1, np.int64)
-    grid_token.flat[cell] = np.arange(len(tokens))
-    grid_example.flat[cell] = example
-    flat = (np.pad(values, (0, size - len(tokens))) for values in (tokens, example, position, cell))
-    return Side(*map(torch.from_numpy, (*flat, grid_token, grid_example)))
+def starts(lengths: Array) -> Array:
+    return np.asarray(lengths.cumsum() - lengths)
 
 
-def _labels(rows: Sequence[Row], shape: Shape) -> tuple[Tensor, Tensor]:
-    labels = np.zeros((shape.target_tokens, shape.candidates), np.int64)
+def numbered(lengths: Array) -> tuple[Array, Array]:
+    """For each item of runs of these lengths, its run and its place in that."""
+    run = np.repeat(np.arange(len(lengths)), lengths)
+    return run, np.arange(len(run)) - starts(lengths)[run]
+
+
+def padded(values: Array, length: int) -> Array:
+    """With rows of zeros after."""
+    room = np.zeros((length, *values.shape[1:]), values.dtype)
+    room[: len(values)] = values
+    return room
+
+
+def _lengths(rows: Sequence[Row]) -> tuple[Array, Array]:
+    return np.array([len(x.source) for x in rows]), np.array([len(x.target) for x in rows])
+
+
+def _flat(
+    sequences: Sequence[Sequence[int]], lengths: Array, size: int, examples: int
+) -> list[Array]:
+    tokens = np.fromiter(chain.from_iterable(sequences), np.int32)
+    spans = np.stack([starts(lengths), lengths], 1)
+    return [*(padded(x, size) for x in (tokens, *numbered(lengths))), padded(spans, examples)]
+
+
+def _side(width: int, tensors: Sequence[Tensor]) -> Side:
+    tokens, example, position, spans, *places = tensors
+    return Side(width, tokens, example, position, spans, places)
+
+
+def _labels(rows: Sequence[Row], shape: Shape) -> tuple[Array, Array]:
+    labels = np.zeros((shape.target_tokens, shape.candidates), np.int32)
     weights = np.zeros(labels.shape, np.float32)
     start = 0
     for row in rows:
@@ -177,4 +164,27 @@ def _labels(rows: Sequence[Row], shape: Shape) -> tuple[Tensor, Tensor]:
         labels[span] = candidates
         weights[span] = row.weight * np.asarray(probabilities)
         start += len(row.target)
-    return torch.from_numpy(labels), torch.from_numpy(weights)
+    return labels, weights
+
+
+def _words(array: Array) -> int:
+    """Each array starts on 16 bytes, since Triton compiles again for a pointer that does not."""
+    return round_up(array.size, 4)
+
+
+def _joined(groups: Sequence[Sequence[Array]]) -> Tensor:
+    pieces = []
+    for array in chain.from_iterable(groups):
+        bits = array.view(np.int32) if array.dtype == np.float32 else array.astype(np.int32)
+        pieces.append(padded(bits.ravel(), _words(array)))
+    return torch.from_numpy(np.concatenate(pieces))
+
+
+def _views(buffer: Tensor, groups: Sequence[Sequence[Array]]) -> list[list[Tensor]]:
+    pieces = iter(buffer.split([_words(array) for group in groups for array in group]))
+
+    def view(array: Array) -> Tensor:
+        piece: Tensor = next(pieces)[: array.size]
+        return (piece.view(torch.float32) if array.dtype == np.float32 else piece).view(array.shape)
+
+    return [list(map(view, group)) for group in groups]

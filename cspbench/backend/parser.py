@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from cspbench.backend.bank import Bank, prompt_length
+from cspbench.backend.flat import FlatReader, FlatWeights
+from cspbench.backend.gradients import Gradients
 from cspbench.backend.hardware import explaining_memory
-from cspbench.backend.network import Network, round_weights
-from cspbench.backend.packing import PAD, Packed, Row, pack
+from cspbench.backend.kernels.plain import Plain
+from cspbench.backend.network import Network
+from cspbench.backend.packing import PAD, Packed, Row
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.search import search
 from cspbench.backend.text import Codec
@@ -24,6 +27,12 @@ T = TypeVar("T")
 
 FORCED_TOKENS = 2048
 """Target tokens in a teacher-forced batch. Each holds a logit for the whole vocabulary."""
+MOST_EXPERTS = 64
+"""In one batch. Every token meets each of them, and the bank is a copy of them."""
+KINDS_OF_STEP = 4
+"""How many keep their graphs and gradients on the card."""
+MOST_BATCHES_AT_ONCE, SHARE_OF_MEMORY = 4, 0.4
+"""A small batch leaves a large card idle, so it takes several, if at worst they fill this share."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +44,32 @@ class Ask:
     route: Route | None
 
 
-@dataclass(frozen=True)
 class Parser:
-    t5: Any
-    codec: Codec
-    runtime: Runtime
+    def __init__(self, t5: Any, codec: Codec, runtime: Runtime) -> None:
+        self.t5, self.codec, self.runtime = t5, codec, runtime
+        self._steps: dict[object, Gradients] = {}
+        self._lay_out()
+
+    def weights(self) -> FlatWeights:
+        """As they now are, whatever a method has done to the model."""
+        if not self._weights.holds(self.t5):
+            self._lay_out()
+        self._weights.round()
+        return self._weights
+
+    def gradients(self, experts: Sequence[Expert], *, frozen: bool, dropout: float) -> Gradients:
+        """For training these experts, and the backbone too unless it is frozen."""
+        weights, hardware = self.weights(), self.runtime.hardware
+        kinds = tuple((x.kind, tuple(below.kind for below in x.over)) for x in experts)
+        trained = None if frozen else tuple(x.requires_grad for x in weights.parameters)
+        key = kinds, trained, dropout
+        found = self._steps.pop(key, None) or Gradients(
+            self.t5, weights, hardware, experts, frozen=frozen, dropout=dropout
+        )
+        if hardware.graphs:
+            self._steps = dict([*self._steps.items(), (key, found)][-KINDS_OF_STEP:])
+        found.load_frozen(experts)
+        return found
 
     def source(self, text: str, expert: Expert | None = None) -> list[int]:
         tokens, limit = self.codec.source(text), self.runtime.options.max_input_tokens
@@ -61,17 +91,19 @@ class Parser:
             found = search(network, batch, settings, hardware)
             return [(self.codec.decode(tokens), score) for tokens, score in found]
 
-        return self._map(decode, asks, activity)
+        with self.runtime.stopwatch.timing("decode"):
+            return self._map(decode, asks, activity)
 
     def embed(self, asks: Sequence[Ask]) -> list[Tensor]:
         """The mean of the encoder's last states."""
 
         def pool(network: Network, batch: Packed, own: Sequence[Ask]) -> list[Tensor]:
             lengths = [len(ask.source) for ask in own]
-            states = network.encode(batch)[: sum(lengths)].float().cpu()
-            return [one.mean(0) for one in states.split(lengths)]
+            states = network.encode(batch)[: sum(lengths)].float().split(lengths)
+            return list(torch.stack([one.mean(0) for one in states]).cpu())
 
-        return self._map(pool, asks, "embedding")
+        with self.runtime.stopwatch.timing("embed"):
+            return self._map(pool, asks, "embedding")
 
     def top_logits(self, asks: Sequence[Ask], k: int) -> list[tuple[Tensor, Tensor]]:
         """The `k` best tokens and their logits at each position of the target."""
@@ -84,7 +116,8 @@ class Parser:
             pieces = (x.cpu().split(lengths) for x in (tokens, logits.float()))
             return [(best, values) for best, values in zip(*pieces, strict=True)]
 
-        return self._map(force, asks, None)
+        with self.runtime.stopwatch.timing("force"):
+            return self._map(force, asks, None)
 
     def matches(
         self, examples: Sequence[Example], routes: Sequence[Route | None], *, decoded: bool
@@ -113,21 +146,35 @@ class Parser:
         observer = self.runtime.observer if activity else Observer()
         results: dict[int, T] = {}
         self.t5.eval()
-        rounded = round_weights(self.t5, hardware)
+        reader = FlatReader(self.weights())
         with (
             explaining_memory("decoding.batch_size", size),
             observer.working(activity or "decoding", len(asks)) as advance,
             torch.no_grad(),
             hardware.autocast(),
         ):
-            for indices in _batches(asks, size):
+            for indices in _batches(asks, size * self._batches_at_once()):
                 own = [asks[index] for index in indices]
                 bank, rows = self._bank(own)
-                batch = pack(rows).to(hardware.device)
-                network = Network(self.t5, bank, rounded=rounded)
+                batch = Packed(rows, hardware.kernels, hardware.device)
+                network = Network(self.t5, reader, hardware.kernels, bank)
                 results.update(zip(indices, work(network, batch, own), strict=True))
                 advance(len(own))
         return [results[index] for index in range(len(asks))]
+
+    def _batches_at_once(self) -> int:
+        config, options, hardware = self.t5.config, self.runtime.options, self.runtime.hardware
+        if isinstance(hardware.kernels, Plain):  # Its attention's scores take more than the cache.
+            return 1
+        decoding = options.decoding
+        tokens = options.max_input_tokens + decoding.beams * decoding.max_tokens
+        bytes_a_token = 2 * 2 * config.num_decoder_layers * config.num_heads * config.d_kv
+        fit = SHARE_OF_MEMORY * hardware.memory() / (decoding.batch_size * tokens * bytes_a_token)
+        return max(1, min(MOST_BATCHES_AT_ONCE, int(fit)))
+
+    def _lay_out(self) -> None:
+        self._steps.clear()
+        self._weights = FlatWeights(self.t5, bf16=self.runtime.hardware.bf16)
 
     def _bank(self, asks: Sequence[Ask]) -> tuple[Bank, list[Row]]:
         """A bank of just the experts that these use, and each one's gates on it."""
@@ -155,11 +202,18 @@ def _batches(asks: Sequence[Ask], size: int) -> Iterator[list[int]]:
         groups[lead and ask.route and (lead.kind, lead.over, ask.route.exact)].append(index)
     for group in groups.values():
         batch: list[int] = []
+        experts: set[Expert] = set()
         tokens = 0
         for index in sorted(group, key=order.__getitem__):
-            tokens += len(asks[index].target)
-            if batch and (len(batch) == size or tokens > FORCED_TOKENS):
+            ask = asks[index]
+            own = ask.route.experts if ask.route else ()
+            too_many = len(experts.union(own)) > max(MOST_EXPERTS, len(own))
+            if batch and (
+                len(batch) == size or tokens + len(ask.target) > FORCED_TOKENS or too_many
+            ):
                 yield batch
-                batch, tokens = [], len(asks[index].target)
+                batch, experts, tokens = [], set(), 0
             batch.append(index)
+            experts.update(own)
+            tokens += len(ask.target)
         yield batch

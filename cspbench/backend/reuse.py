@@ -3,7 +3,9 @@
 import json
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +13,8 @@ from filelock import FileLock
 from safetensors import SafetensorError
 from torch import Tensor
 
-from cspbench.backend.weights import load_tensors, save_tensors
+from cspbench.backend.weights import detached, load_tensors, save_tensors
+from cspbench.files import Writer
 
 T = TypeVar("T")
 Work = tuple[Mapping[str, Tensor], Any]
@@ -24,6 +27,8 @@ class Shelf:
 
     folder: Path | None
     measure_memory: Callable[[], int] = lambda: 0
+    writer: Writer | None = None
+    """With none, new work is written before it is returned."""
     peak_memory: int = 0
     """The most that any of the work fetched first needed."""
     seconds_saved: float = 0.0
@@ -32,25 +37,36 @@ class Shelf:
     def fetch(self, key: str, work: Callable[[], Work]) -> Work:
         if self.folder is None:
             return work()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        path = self.folder / f"{key}.safetensors"
+        path = self.folder / key / "work.safetensors"
+        path.parent.mkdir(parents=True, exist_ok=True)
         asked = time.perf_counter()
-        # A second run that wants the same work waits for the first, and does not repeat it.
-        with FileLock(path.with_suffix(".lock")):
+        with ExitStack() as held:
+            # A second run that wants the same work waits for the first, and does not repeat it.
+            held.enter_context(FileLock(self.folder / f"{key}.lock", thread_local=False))
             try:
                 tensors, note = load_tensors(path)
                 seconds, memory, value = json.loads(note)
             except (FileNotFoundError, SafetensorError):
-                for leftover in self.folder.glob(f"{key}.*.tmp"):
+                for leftover in path.parent.iterdir():
                     leftover.unlink()
                 started = time.perf_counter()
                 made, value = work()
                 seconds, tensors = time.perf_counter() - started, dict(made)
                 memory = self.measure_memory()
-                save_tensors(path, tensors, json.dumps([seconds, memory, value]))
+                note = json.dumps([seconds, memory, value])
+                write = partial(_write, path, detached(tensors), note, held.pop_all())
+                if self.writer:
+                    self.writer.submit(write)
+                else:
+                    write()
         self.peak_memory = max(self.peak_memory, memory)
         self.seconds_saved += seconds - (time.perf_counter() - asked)
         return tensors, value
+
+
+def _write(path: Path, copies: dict[str, Tensor], note: str, lock: ExitStack) -> None:
+    with lock:
+        save_tensors(path, copies, note)
 
 
 @dataclass

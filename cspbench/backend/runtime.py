@@ -20,6 +20,7 @@ from cspbench.files import digest
 from cspbench.llm import LLM
 from cspbench.observer import Observer
 from cspbench.settings import CommonOptions, Training
+from cspbench.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from cspbench.backend.model import Backend
@@ -51,6 +52,7 @@ class Runtime:
     observer: Observer = field(default_factory=Observer)
     shelf: Shelf = field(default_factory=lambda: Shelf(None))
     llm: LLM | None = None
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     memo: Memo = field(default_factory=Memo)
     tally: Tally = field(default_factory=Tally)
     truncated: set[str] = field(default_factory=set)
@@ -109,5 +111,6 @@ class Runtime:
 
     def key(self, *content: object) -> str:
         """A cache key, which also covers whatever outside `content` changes the arithmetic."""
-        arithmetic = VERSION, torch.__version__, self.hardware.name, self.hardware.precision
-        return digest(arithmetic, self.options.max_input_tokens, content)
+        hardware = self.hardware
+        arithmetic = torch.__version__, hardware.name, hardware.precision, hardware.kernels.name
+        return digest(VERSION, arithmetic, self.options.max_input_tokens, content)

@@ -1,21 +1,24 @@
 """Beam search with a KV cache. One beam is greedy search.
 
-It follows the rules of transformers' `generate` with a length penalty of 1. A question's beams
-are the query positions of one attention call, so they share the source's keys. Their own keys are
-never reordered: each beam remembers which slot its ancestor wrote at each step, and masks the rest.
+It follows the rules of transformers' `generate` with a length penalty of 1.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cspbench.backend import kernels
+from cspbench.backend import graphs, products
 from cspbench.backend.hardware import Hardware
-from cspbench.backend.network import Network
-from cspbench.backend.packing import PAD, Packed, aligned
+from cspbench.backend.kernels.plain import mask
+from cspbench.backend.network import Network, log_probabilities
+from cspbench.backend.packing import PAD, Packed, round_up
 from cspbench.settings import Decoding
+
+STEPS_BETWEEN_LOOKS = 4
+"""Looking at whether any question is open makes the CPU wait for the GPU."""
 
 
 class Found(NamedTuple):
@@ -25,20 +28,25 @@ class Found(NamedTuple):
 
 def search(network: Network, batch: Packed, settings: Decoding, hardware: Hardware) -> list[Found]:
     """Shapes are fixed within a leg of steps. Between legs, finished questions leave."""
-    leg = 32 if hardware.graphs else 4
-    beams = _Beams(network, batch, settings)
+    beams, most = _Beams(network, batch, settings), settings.max_tokens
+    # On a GPU each leg is recorded, so there are few.
+    legs = [32, 64, 96, 144, *range(256, most, 256)] if hardware.graphs else range(4, most, 4)
     found: dict[int, Found] = {}
-    for start in range(0, settings.max_tokens, leg):
-        end = min(start + leg, settings.max_tokens)
-        beams.make_room(min(aligned(end), settings.max_tokens))
-        step = hardware.repeated(beams.step)
-        for _ in range(start, end):
+    start = 0
+    for end in [*(end for end in legs if end < most), most]:
+        beams.make_room(min(round_up(end, 16), most))
+        if hardware.graphs and start == 0:
+            graphs.warm_up(beams.step)
+            start = 1
+        step = graphs.record(beams.step) if hardware.graphs and start < end else beams.step
+        for length in range(start + 1, end + 1):
             step()
-            if not beams.open.any():
+            if not (hardware.graphs and length % STEPS_BETWEEN_LOOKS) and not beams.open.any():
                 break
         found |= beams.retire()
         if len(found) == batch.shape.examples:
             break
+        start = end
     return [found[question] for question in range(batch.shape.examples)]
 
 
@@ -49,19 +57,19 @@ class _Beams:
         self.network, self.settings = network, settings
         count, width, device = batch.shape.examples, settings.beams, batch.gates.device
         self.end_token = network.t5.config.eos_token_id
-        self.bias = network.position_bias(network.t5.decoder, settings.max_tokens)
+        bias = network.position_bias(network.t5.decoder, round_up(settings.max_tokens, 64))
+        memory = network.memory(network.encode(batch), batch)
+        self.attention = network.kernels.beams(batch.source, memory, bias)
         self.slots = torch.arange(width, device=device)
         self.position = torch.zeros(1, dtype=torch.long, device=device)
 
         self.question = torch.arange(count, device=device)
-        self.gates = batch.gates
-        self.source_mask, self.memory = _one_row_each(network, batch)
-        self.cache = [[x[:, :, :0] for x in pair] for pair in self.memory]
+        self.gates = products.rounded(batch.gates)
         self.latest = torch.full((count, width), PAD, device=device)
         self.tokens = torch.zeros(count, width, 0, dtype=torch.long, device=device)
         self.ancestors = self.tokens.clone()
         # The beams start alike, so only the first may be continued.
-        self.scores = kernels.mask(self.slots == 0).repeat(count, 1)
+        self.scores = mask(self.slots == 0).repeat(count, 1)
         self.finished_scores = torch.full((count, width), -torch.inf, device=device)
         self.best_tokens = self.tokens[:, 0].clone()
         self.best_log_probability = torch.zeros(count, device=device)
@@ -72,8 +80,7 @@ class _Beams:
             self.tokens = F.pad(self.tokens, (0, extra))
             self.best_tokens = F.pad(self.best_tokens, (0, extra))
             self.ancestors = F.pad(self.ancestors, (0, extra), value=-1)
-            for pair in self.cache:
-                pair[:] = [F.pad(x, (0, 0, 0, extra * len(self.slots))) for x in pair]
+            self.attention.grow(extra * len(self.slots))
 
     def retire(self) -> dict[int, Found]:
         """Remove the finished questions and return their answers."""
@@ -88,23 +95,20 @@ class _Beams:
         return found
 
     def _keep(self, rows: Tensor) -> None:
-        shared = ("bias", "slots", "position")
+        shared = ("slots", "position")
         for name, value in vars(self).items():
             if isinstance(value, Tensor) and name not in shared:
                 setattr(self, name, value.index_select(0, rows))
-        for pair in (*self.memory, *self.cache):
-            pair[:] = [x.index_select(0, rows) for x in pair]
+        self.attention.keep(rows)
 
     def step(self) -> None:
         width, length = len(self.slots), self.position + 1
-        log_probabilities = self._next_logits().float().log_softmax(-1)
+        chances = log_probabilities(self._next_logits())
         too_short = self.position < self.settings.min_tokens
-        log_probabilities[:, :, self.end_token].masked_fill_(too_short, -torch.inf)
+        chances[:, :, self.end_token].masked_fill_(too_short, -torch.inf)
         # Twice the width, so that enough remain when every beam's best token ends it.
-        totals = (self.scores[:, :, None] + log_probabilities).flatten(1)
-        scores, choices = totals.topk(2 * width)
-        vocabulary = log_probabilities.shape[2]
-        parents, latest = choices // vocabulary, choices % vocabulary
+        scores, choices = _best_continuations(self.scores, chances, 2 * width)
+        parents, latest = choices // chances.shape[2], choices % chances.shape[2]
         tokens = _pick(self.tokens, parents).index_copy_(2, self.position, latest[:, :, None])
         ends = (latest == self.end_token) | (length == self.settings.max_tokens)
         self._finish(tokens[:, :width], scores[:, :width], ends[:, :width] & self.open[:, None])
@@ -132,28 +136,9 @@ class _Beams:
 
     def _next_logits(self) -> Tensor:
         """[question, beam, vocabulary]"""
-        count, width, room = self.ancestors.shape
+        count, width, _ = self.ancestors.shape
         self.ancestors.index_copy_(2, self.position, self.slots.expand(count, -1)[:, :, None])
-        visible = self.ancestors[:, None, :, :, None] == self.slots
-        distances = self.bias.index_select(1, self.position)[:, :, :room, None]
-        bias = kernels.rounded(distances + kernels.mask(visible)).flatten(3)
-        written = self.position * width + self.slots
-
-        def split(x: Tensor) -> Tensor:
-            return x.view(count, width, self.network.heads, -1).transpose(1, 2)
-
-        def attend(q: Tensor, pair: list[Tensor], bias: Tensor) -> Tensor:
-            heads = self.network.attend(split(q), pair[0], pair[1], bias)
-            return heads.transpose(1, 2).reshape(count * width, -1)
-
-        def within(block: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            for cached, new in zip(self.cache[block], (k, v), strict=True):
-                cached.index_copy_(2, written, split(new).to(cached.dtype))
-            return attend(q, self.cache[block], bias)
-
-        def across(block: int, q: Tensor) -> Tensor:
-            return attend(q, self.memory[block], self.source_mask)
-
+        within, across = self.attention.at(self.position, self.ancestors, self.open)
         gates = self.gates[:, None].expand(-1, width, -1).flatten(0, 1)
         logits = self.network.decode(self.latest.flatten(), gates, within, across)
         return logits.view(count, width, -1)
@@ -164,15 +149,16 @@ def _pick(rows: Tensor, beams: Tensor) -> Tensor:
     return rows.gather(1, beams[:, :, None].expand(-1, -1, rows.shape[2]))
 
 
-def _one_row_each(network: Network, batch: Packed) -> tuple[Tensor, list[list[Tensor]]]:
-    """Encode the packed sources, then give each a row of its own, so that it can leave alone."""
-    source, count = batch.source, batch.shape.examples
-    lengths = source.grid_example[source.grid_example >= 0].bincount(minlength=count)[:, None]
-    positions = torch.arange(batch.shape.source_width, device=lengths.device)
-    present = positions < lengths
-    rows = source._replace(grid_token=(lengths.cumsum(0) - lengths + positions) * present)
-    memory = [
-        [rows.to_grid(x, network.heads).contiguous() for x in pair]
-        for pair in network.memory(network.encode(batch), batch)
-    ]
-    return kernels.rounded(kernels.mask(present))[:, None, None], memory
+def _best_continuations(scores: Tensor, chances: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Each question's `k` best sums of a beam's score and a token's, and their flat places.
+
+    It is exact, in two stages: the best k lie in the k chunks with the best maxima.
+    """
+    count, width, vocabulary = chances.shape
+    size = math.gcd(vocabulary, 128)
+    maxima = (chances.view(count, width, -1, size).amax(3) + scores[:, :, None]).flatten(1)
+    chunks = maxima.topk(min(k, maxima.shape[1])).indices
+    totals = chances.view(count, -1, size).gather(1, chunks[:, :, None].expand(-1, -1, size))
+    totals = totals + scores.gather(1, chunks // (vocabulary // size))[:, :, None]
+    best, inner = totals.flatten(1).topk(k)
+    return best, chunks.gather(1, inner // size) * size + inner % size

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from cspbench.backend.model import Backend
-from cspbench.backend.weights import load_tensors, save_tensors
+from cspbench.backend.weights import content_hash, detached, load_tensors, save_tensors
 from cspbench.database import Database
 from cspbench.errors import RunError, UserError
 from cspbench.experts import Adapter, Expert, Fusion, Lora, Prompt, Route
@@ -28,6 +28,22 @@ _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, se
 _SCHEMAS = TypeAdapter(dict[str, Database])
 
 
+@dataclass(frozen=True)
+class StateFiles:
+    """A state that is ready to be written, and no longer changes with the method."""
+
+    path: Path
+    text: str
+    new: dict[Path, dict[str, Tensor]]
+    paths: list[Path]
+    """All that it needs, with those that were already there."""
+
+    def write(self) -> None:
+        while self.new:  # Each copy is let go once it is on disk.
+            save_tensors(*self.new.popitem())
+        write_text(self.path, self.text)
+
+
 class Snapshot:
     """A value turned to JSON, with its tensors and models set aside.
 
@@ -41,7 +57,9 @@ class Snapshot:
         self._objects: list[Any] = []
         self._alive: list[object] = []
         self._tensors: dict[str, Tensor] = {}
-        self._models: dict[str, Backend] = {}
+        self._expert_weights: set[int] = set()
+        self._apart: dict[str, Mapping[str, Tensor]] = {}
+        """Models and experts. Their files are named by content, so each is written once."""
         self._values: dict[str, Any] = {}
         self._schemas: dict[str, Database] = {}
         self.parameters = 0
@@ -51,17 +69,14 @@ class Snapshot:
     def add(self, name: str, value: object) -> None:
         self._values[name] = self._encode(value, name)
 
-    def write(self, path: Path) -> list[Path]:
-        """Write `path` and the files beside it that it refers to, and return them all."""
-        for file, model in self._models.items():
-            # Files are named by content, so a frozen backbone is written once.
-            if not path.with_name(file).exists():
-                save_tensors(path.with_name(file), model.parameters())
-        save_tensors(path.with_suffix(".safetensors"), self._tensors)
+    def files(self, path: Path) -> StateFiles:
+        """`path`, and the files beside it that it refers to."""
+        apart = {path.with_name(file): tensors for file, tensors in self._apart.items()}
+        new = {file: detached(tensors) for file, tensors in apart.items() if not file.exists()}
+        new[rest := path.with_suffix(".safetensors")] = detached(self._tensors)
         schemas = _SCHEMAS.dump_python(self._schemas, mode="json")
         content = {"values": self._values, "objects": self._objects, "schemas": schemas}
-        write_text(path, json.dumps(content))
-        return [path, path.with_suffix(".safetensors"), *map(path.with_name, self._models)]
+        return StateFiles(path, json.dumps(content), new, [path, rest, *apart])
 
     def _encode(self, value: Any, where: str) -> Any:
         kind = type(value)
@@ -95,15 +110,21 @@ class Snapshot:
 
     def _encode_object(self, value: Any, where: str) -> list[Any]:
         if isinstance(value, Expert):
+            self._expert_weights.add(id(value.weights))
             return self._encode_record(value, where)
         if isinstance(value, Backend):
             return ["Backend", self._encode_model(value)]
-        name = str(len(self._tensors))
         tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-        self._tensors[name] = tensor
         self.parameters += tensor.numel()
+        how = {"cpu": tensor.is_cpu, "grad": tensor.requires_grad}
+        if id(value) in self._expert_weights:
+            file = f"expert-{content_hash(tensor)}.safetensors"
+            self._apart[file] = {"weights": tensor}
+            return ["Tensor", {"name": "weights", "file": file, **how}]
+        name = str(len(self._tensors))
+        self._tensors[name] = tensor
         if isinstance(value, Tensor):
-            return ["Tensor", {"name": name, "cpu": value.is_cpu, "grad": value.requires_grad}]
+            return ["Tensor", {"name": name, **how}]
         return ["ndarray" if isinstance(value, np.ndarray) else "number", name]
 
     def _encode_model(self, model: Backend) -> dict[str, Any]:
@@ -111,7 +132,7 @@ class Snapshot:
         self.parameters += sum(parameter.numel() for parameter in parameters.values())
         file = None if current == model.pretrained_fingerprint else f"model-{current}.safetensors"
         if file:
-            self._models[file] = model
+            self._apart[file] = parameters
         return {
             "name": model.name,
             "pretrained": model.pretrained_fingerprint,
@@ -153,7 +174,9 @@ class Restored:
                 return self._tensors[content].numpy()[()]
             case "Tensor":
                 device = "cpu" if content["cpu"] else self._like.runtime.hardware.device
-                return self._tensors[content["name"]].to(device).requires_grad_(content["grad"])
+                file = content.get("file")
+                tensors = load_tensors(self._path.with_name(file))[0] if file else self._tensors
+                return tensors[content["name"]].to(device).requires_grad_(content["grad"])
             case "Backend":
                 return self._model(**content)
             case _ if kind in _COLLECTIONS:

@@ -31,6 +31,10 @@ class Codec:
         self.target = lru_cache(2**17)(self._target)
         self.size = len(tokenizer)
         self.identity = sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+        # Called directly, since transformers' wrapper costs as much as the work.
+        self._rust = tokenizer.backend_tokenizer
+        self._rust.no_truncation()
+        self._rust.no_padding()
 
     def _source(self, text: str) -> list[int]:
         return self._tokens(self.spell(text))
@@ -67,7 +71,7 @@ class Codec:
         return character if self._text(self._tokens(probe)) == probe else _escape(character)
 
     def _tokens(self, text: str) -> list[int]:
-        tokens: list[int] = self._tokenizer(" ".join(text.split()), verbose=False).input_ids
+        tokens: list[int] = self._rust.encode(" ".join(text.split())).ids
         return tokens
 
     def _text(self, tokens: list[int]) -> str:

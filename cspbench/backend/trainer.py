@@ -1,13 +1,14 @@
 """The training loop. Every method's backbone and experts go through it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from cspbench.backend.gradients import Gradients
 from cspbench.backend.hardware import explaining_memory
 from cspbench.backend.lane import Lane
+from cspbench.backend.objective import Objective
+from cspbench.backend.optimizers import Optimizer
 from cspbench.backend.runtime import Runtime
 from cspbench.errors import RunError
 from cspbench.lessons import Step, Trained
@@ -24,30 +25,25 @@ class Turn(NamedTuple):
 
 
 def fit(
-    lanes: Sequence[Lane],
-    gradients: Callable[[Mapping[Lane, Step]], Gradients],
-    dev_scores: Callable[[Sequence[Lane]], Sequence[float]],
-    runtime: Runtime,
-    option: str,
+    lanes: Sequence[Lane], objective: Objective, runtime: Runtime, option: str
 ) -> list[Trained]:
-    """Train the lanes side by side. `gradients` answers for every lane's parameters, in order.
-    `option` is what `--set` calls their settings."""
+    """Train the lanes side by side. `option` is what `--set` calls their settings."""
     settings = lanes[0].settings
-    parameters = [id(parameter) for lane in lanes for parameter in lane.parameters]
+    optimizers: dict[Lane, Optimizer] = {}
     with (
         explaining_memory(f"{option}.batch_size", settings.batch_size),
         runtime.observer.working("training", max(lane.epochs for lane in lanes)) as advance,
     ):
         while active := [lane for lane in lanes if lane.active]:
+            if settings.restart_optimizer or not optimizers:
+                optimizers.clear()  # First, so that two sets of moments are never held.
+                optimizers |= {lane: objective.new_optimizer(lane) for lane in active}
             passes = list(_interleave({lane: lane.start_epoch() for lane in active}))
             health = torch.zeros((), device=runtime.hardware.device)
             for left, turns in zip(range(len(passes) - 1, -1, -1), passes, strict=True):
-                loss, slopes = gradients({lane: turn.step for lane, turn in turns.items()})
-                slope_of = dict(zip(parameters, slopes, strict=True))
-                health += loss
+                health += objective.loss({lane: turn.step for lane, turn in turns.items()})
                 for lane, turn in turns.items():
-                    own = [slope_of[id(parameter)] for parameter in lane.parameters]
-                    health += lane.update(own, turn.through_epoch)
+                    health += optimizers[lane](lane.next_rate(turn.through_epoch))
                 if left % STEPS_BETWEEN_NAN_CHECKS == 0 and not health.isfinite():
                     raise RunError(
                         f"The loss became NaN or infinite in epoch {active[0].epoch}, with "
@@ -56,7 +52,7 @@ def fit(
                     )
                 advance(1 / len(passes))
             if due := [lane for lane in active if lane.check_is_due]:
-                for lane, score in zip(due, dev_scores(due), strict=True):
+                for lane, score in zip(due, objective.dev_scores(due), strict=True):
                     lane.judge(score)
     return [lane.finish() for lane in lanes]
 

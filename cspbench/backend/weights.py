@@ -1,6 +1,8 @@
 """Loads T5 checkpoints, and tells one set of weights from another."""
 
 import hashlib
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +20,10 @@ from cspbench.errors import UserError
 from cspbench.files import replacing
 
 
-def load_pretrained(name: str, device: torch.device) -> tuple[Any, Codec]:
-    """A model from a folder or the Hugging Face Hub, in fp32, and its tokenizer."""
+def load_pretrained(
+    name: str, device: torch.device, codec: Codec | None = None
+) -> tuple[Any, Codec]:
+    """A model from a folder or the Hugging Face Hub, in fp32, and its tokenizer unless given."""
     try:
         config = AutoConfig.from_pretrained(name)
         if config.model_type != "t5":
@@ -27,9 +31,9 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Codec]:
         # A resumed run loads models at other moments, so loading must draw no random numbers.
         with quiet(), torch.random.fork_rng([]):
             loaded: Any = T5ForConditionalGeneration.from_pretrained(
-                name, dtype=torch.float32, output_loading_info=True
+                name, config=config, dtype=torch.float32, output_loading_info=True
             )
-        codec = Codec(load_tokenizer(name))
+        codec = codec or Codec(load_tokenizer(name))
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(
             f"Cannot load the model {name}: {str(error).splitlines()[0]}\n"
@@ -78,11 +82,31 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     return hashlib.sha256(content).hexdigest()[:24]
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
-    copies = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+def content_hash(tensor: Tensor) -> str:
+    """Of every byte, for tensors that are small enough to bring to the CPU."""
+    content = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    hashed = hashlib.sha256(repr((tensor.dtype, tuple(tensor.shape))).encode())
+    hashed.update(content.data)
+    return hashed.hexdigest()[:24]
+
+
+def detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU, which can be written while training goes on."""
+    return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+
+
+def save_tensors(path: Path, copies: dict[str, Tensor], note: str = "") -> None:
+    """`copies` come from `detached`."""
     with replacing(path) as draft:
-        # Through Python's own file, so that a full disk is an OSError.
-        draft.write_bytes(safetensors.torch.save(copies, {"note": note}))
+        draft.touch()
+        mode = draft.stat().st_mode
+        try:
+            safetensors.torch.save_file(copies, draft, {"note": note})
+        except SafetensorError as error:  # So that a full disk is an OSError, as everywhere else.
+            if code := re.search(r"(?:os error|code:) (\d+)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+            raise
+        draft.chmod(mode)  # safetensors lets only the owner read.
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], str]:

@@ -78,7 +78,7 @@ class Checker:
             advice = "Declare `needs = Needs(replay=True)`, and keep whole examples."
             self._note(Rule.REPLAY, f"{place} holds a row of the stream. {advice}")
         try:
-            learner.save(trial.state(position))
+            learner.snapshot(trial.state(position)).write()
         except UserError as error:
             self._note(Rule.REPLAY if Rule.REPLAY in self._broken else Rule.STATE, str(error))
             return None

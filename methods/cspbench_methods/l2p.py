@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from cspbench import PETS, Expert, Method, Prediction, Question, Routing, Task, shuffled_batches
-from cspbench_methods.vectors import by_nearest, cosines
+from cspbench import PETS, Expert, Method, Prediction, Question, Routing, Task
+from cspbench_methods.vectors import by_nearest, cosines, epochs_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,12 +58,11 @@ class L2p(Method):
     def pulled(self, key: Tensor, queries: Tensor, epochs: int) -> Tensor:
         """The key after the match loss has drawn it towards its queries."""
         key, options = key.clone(), self.options
-        losses = (
-            -options.match_weight * cosines(queries[batch], key[None]).sum()
-            for _ in range(epochs)
-            for batch in shuffled_batches(range(len(queries)), options.expert.batch_size, self.rng)
+        self.backend.minimise_over(
+            epochs_of(queries, epochs, options.expert.batch_size, self.rng),
+            lambda batch, key: -options.match_weight * cosines(batch, key[None]).sum(),
+            {key: options.key_lr},
         )
-        self.backend.minimise(losses, {key: options.key_lr})
         return key
 
     def predict(self, questions: Sequence[Question]) -> list[Prediction]:

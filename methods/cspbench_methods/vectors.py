@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, TypeVar
+
+from cspbench import shuffled_batches
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +23,13 @@ def unit(vectors: Tensor) -> Tensor:
 def cosines(queries: Tensor, keys: Tensor) -> Tensor:
     """[query, key]"""
     return unit(queries) @ unit(keys).T
+
+
+def epochs_of(vectors: Tensor, epochs: int, size: int, rng: random.Random) -> Sequence[Tensor]:
+    """The shuffled batches of one epoch after another."""
+    rows = [x for _ in range(epochs) for x in shuffled_batches(range(len(vectors)), size, rng)]
+    batches: Sequence[Tensor] = vectors[list(chain(*rows))].split(list(map(len, rows)))
+    return batches
 
 
 def kmeans(vectors: Tensor, count: int) -> tuple[Tensor, list[int]]:

@@ -1,11 +1,51 @@
 import pytest
 import torch
 
-from cspbench.backend.hardware import Hardware
+from backend import stand_ins
+from cspbench.backend.hardware import Hardware, find_hardware
 from cspbench.backend.model import Backend
 from cspbench.backend.runtime import Runtime
 from cspbench.settings import CommonOptions, Decoding
 from cspbench.testing import TOY, toy_model
+
+ON_A_CARD = pytest.param("card", marks=pytest.mark.gpu)
+
+
+def card():
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return find_hardware()
+
+
+@pytest.fixture(params=["stand-in", ON_A_CARD])
+def graphs(request, monkeypatch):
+    """The plain kernels in fp32, replayed from graphs."""
+    if request.param == "card":
+        yield Hardware(card().device, graphs=True)
+        return
+    stand_ins.Tape.install(monkeypatch)
+    yield Hardware(torch.device("cpu"), graphs=True)
+    assert stand_ins.Tape.replays
+
+
+@pytest.fixture(params=["interpreter", ON_A_CARD])
+def fast(request, monkeypatch):
+    """All that a good card has: Triton, bf16 and graphs."""
+    if request.param == "card":
+        if (hardware := card()).kernels.name != "triton":
+            pytest.skip("this card or system does not run the Triton kernels")
+        return hardware
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, Triton compiles and does not interpret")
+    pytest.importorskip("triton")
+    from cspbench.backend.kernels.fused import Fused
+
+    stand_ins.Tape.install(monkeypatch)
+    stand_ins.Tape.install_for_triton(monkeypatch)
+    # The interpreter is slow, and takes as long over padding.
+    monkeypatch.setattr("cspbench.backend.gradients._coarse", lambda shape: shape)
+    stand_ins.give_the_interpreter_bf16(monkeypatch)
+    return Hardware(torch.device("cpu"), bf16=True, graphs=True, kernels=Fused())
 
 
 @pytest.fixture

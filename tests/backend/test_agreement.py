@@ -10,10 +10,7 @@ from torch.testing import assert_close
 
 from cspbench import Decoding, Lora, Prompt, Route, Training
 from cspbench.backend import gradients
-from cspbench.backend.bank import Bank
-from cspbench.backend.network import Network
 from cspbench.backend.objective import training_rows
-from cspbench.backend.packing import pack
 
 MODELS = ["google-t5/t5-small", "google/flan-t5-small"]
 PAIRS = [
@@ -60,8 +57,8 @@ def assert_agrees(backend, examples, routes, references):
         assert backend.generate(examples, routes) == expected
 
 
-def with_peft_lora(backend, tensors, rank=8):
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=["q", "v"])
+def with_peft_lora(backend, tensors, rank=8, targets=("q", "v")):
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets))
     model = peft.inject_adapter_in_model(config, copy.deepcopy(backend.t5)).eval()
     for name, tensor in tensors.items():
         site, _, part = name.rpartition(".")
@@ -94,20 +91,39 @@ def test_mixed_loras_agree_with_peft(new_backend, random_expert, examples, name,
     assert_agrees(backend, examples, routes, [with_peft_lora(backend, a), fused, backend.t5, fused])
 
 
+def plain_loss(backend, model, examples):
+    pairs = [ids(backend, example) for example in examples]
+    total = sum(model(input_ids=x, labels=y).loss * y.numel() for x, y in pairs)
+    return total / sum(y.numel() for _, y in pairs)
+
+
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("plain", [False, True])
-def test_loss_and_gradients_agree_with_transformers(new_backend, examples, gated, plain):
+def test_loss_and_gradients_agree_with_transformers(new_backend, examples, gated):
     backend = new_backend(gated=gated)
     assert (backend.t5.lm_head.weight is backend.t5.shared.weight) != gated
     weights = list(backend.t5.parameters())
-    network = Network(backend.t5, Bank(backend.t5), plain=plain)
-    ours = network.loss(pack(training_rows(backend.parser, examples)))
-    pairs = [ids(backend, example) for example in examples]
-    total = sum(backend.t5(input_ids=x, labels=y).loss * y.numel() for x, y in pairs)
-    theirs = total / sum(y.numel() for _, y in pairs)
-    assert_close(ours, theirs)
-    slopes = [torch.autograd.grad(loss, weights) for loss in (ours, theirs)]
-    assert_close(*slopes, atol=1e-5, rtol=1e-3)
+    theirs, twice = plain_loss(backend, backend.t5, examples), backend.loss(examples)
+    step = backend.parser.gradients([], frozen=False, dropout=0.0)
+    assert_close([step(training_rows(backend.parser, examples), []), twice], [theirs, theirs])
+    expected = torch.autograd.grad(theirs, weights)
+    assert_close(torch.autograd.grad(twice, weights), expected, atol=1e-5, rtol=1e-3)
+    assert_close([step.backbone_slopes.of([x]) for x in weights], expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("targets", [("q", "v"), ("k", "o", "wi_1"), ("q", "k", "v", "wi_0", "wo")])
+def test_a_loras_gradient_agrees_with_peft(new_backend, random_expert, examples, targets):
+    backend = new_backend(gated=True)
+    idle, expert = (random_expert(backend, Lora(targets=targets)) for _ in range(2))
+    step = backend.parser.gradients([idle, expert], frozen=True, dropout=0.0)
+    step(training_rows(backend.parser, examples, gates=[0.0, 1.0]), [idle, expert])
+    model = with_peft_lora(backend, backend.tensors(expert), targets=targets)
+    plain_loss(backend, model, examples).backward()
+    assert not step.expert_slopes[0].any()
+    for name, ours in backend.tensors(replace(expert, weights=step.expert_slopes[1])).items():
+        site, _, part = name.rpartition(".")
+        layer = model.get_submodule(site)
+        theirs = (layer.lora_A if part == "down" else layer.lora_B)["default"].weight.grad
+        assert_close(ours, theirs if part == "down" else theirs.T, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("kind", [None, Lora(), Prompt(3)])
@@ -115,22 +131,20 @@ def test_loss_and_gradients_agree_with_transformers(new_backend, examples, gated
 def test_a_step_in_parts_agrees_with_the_whole(
     backend, task, random_expert, monkeypatch, kind, tokens
 ):
-    monkeypatch.setattr(gradients, "CPU_TOKENS", tokens)
     experts = [random_expert(backend, kind) for _ in range(2)] if kind else []
-    weights = [x.weights.requires_grad_() for x in experts] or list(backend.t5.parameters())
     rows = []
     for index, expert in enumerate(experts or [None]):
         gates = [float(other is expert) for other in experts]
         rows += training_rows(backend.parser, task.train[index:9:2], expert, gates)
-    passes = []
 
-    def network():
-        passes.append(Network(backend.t5, Bank(backend.t5, experts), frozen=bool(kind)))
-        return passes[-1]
+    def take(size):
+        monkeypatch.setattr(gradients, "CPU_TOKENS", size)
+        step = backend.parser.gradients(experts, frozen=bool(kind), dropout=0.0)
+        loss = step(rows, experts)
+        return loss, step.expert_slopes or [x.slope for x in step.backbone_slopes.blocks()]
 
-    in_parts = gradients.PackedGradients(network, weights, backend.runtime.hardware)(rows)
-    assert len(passes) > 1
-    whole = gradients.differentiate(network().loss(pack(rows)), weights)
+    whole, in_parts = take(10_000), take(tokens)
+    assert len(list(gradients._by_length(rows))) > 1
     assert_close(in_parts, whole, atol=1e-5, rtol=1e-3)
 
 

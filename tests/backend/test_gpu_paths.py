@@ -1,122 +1,136 @@
-"""Fixed shapes, graph replay and bf16: on a CPU with a stand-in for CUDA graphs, and on a GPU."""
+"""Whole steps and searches as a GPU takes them: with stand-ins on a CPU, and on a card."""
 
 import gc
 import weakref
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.testing import assert_close
 
-from cspbench import Adapter, Decoding, Lora, Prompt, Training, UserError
-from cspbench.backend import hardware, kernels
-from cspbench.backend.hardware import Hardware, find_hardware
+from backend.conftest import ON_A_CARD, card
+from cspbench import Adapter, Decoding, Fusion, Lesson, Lora, Prompt, Route, SoftTargets, Training
+from cspbench.backend import gradients
+from cspbench.backend import graphs as recording
+from cspbench.backend.hardware import Hardware
+from cspbench.backend.objective import training_rows
 
-CPU = torch.device("cpu")
 SETTINGS = Training(lr=3e-3, batch_size=5, epochs=5, dropout=False)
-NEEDS_THE_HOST = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "lift_fresh")
+ALL_LAYERS = Lora(rank=4, targets=("q", "k", "v", "o", "wi_0", "wi_1", "wo"))
 
 
-class Tape(TorchDispatchMode):
-    """Like a CUDA graph, it replays the same operations on the same tensors with no Python,
-    and refuses those that move values to or from the host."""
-
-    replays = 0
-
-    def __init__(self):
-        super().__init__()
-        self.operations = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        assert not any(name in str(operation) for name in NEEDS_THE_HOST), operation
-        result = operation(*args, **kwargs or {})
-        self.operations.append((operation, args, kwargs or {}, result))
-        return result
-
-    @classmethod
-    def record(cls, step):
-        with cls() as tape:
-            pending = [result := step()]
-        return lambda: pending.pop() if pending else tape.replay(result)
-
-    @torch.no_grad()
-    def replay(self, result):
-        Tape.replays += 1
-        fresh = {}
-
-        def current(values):
-            return tree_map_only(torch.Tensor, lambda x: fresh.get(id(x), x), values)
-
-        for operation, args, kwargs, recorded in self.operations:
-            made = operation(*current(args), **current(kwargs))
-            fresh |= zip(map(id, tree_leaves(recorded)), tree_leaves(made), strict=True)
-        return current(result)
-
-
-@pytest.fixture(params=["stand-in", "cuda"])
-def graphs(request, monkeypatch):
-    if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("there is no GPU")
-        yield replace(find_hardware(), bf16=False)
-        return
-    monkeypatch.setattr(hardware, "warm_up", lambda step: step())
-    monkeypatch.setattr(hardware, "record", Tape.record)
-    monkeypatch.setattr(kernels, "_HAS_ONEDNN", False)
-    before = Tape.replays
-    yield Hardware(CPU, graphs=True)
-    assert Tape.replays > before
+@pytest.fixture(autouse=True)
+def no_first_check(monkeypatch):
+    """It has tests of its own, and is slow in the interpreter."""
+    monkeypatch.setattr("cspbench.backend.model.check_kernels", lambda *_: None)
 
 
 @pytest.fixture
 def rows(task):
-    """Of many lengths, so that the fixed shape has to grow."""
+    """Of many lengths, so that several shapes are recorded."""
     return [
         replace(x, input="farm " * (i * 7 % 40) + x.input, sql=x.sql + " age" * (i % 3))
         for i, x in enumerate(task.train)
     ]
 
 
+@pytest.fixture
+def recorded(monkeypatch):
+    """Call it to get a list that gains a weak reference to each graph's owner."""
+
+    def watch():
+        record, made = recording.record, []
+
+        def watched(step):
+            replay = record(step)
+            made.append(weakref.ref(replay.__self__))
+            return replay
+
+        monkeypatch.setattr(recording, "record", watched)
+        return made
+
+    return watch
+
+
+def error(ours, theirs):
+    return ((ours.float().cpu() - theirs).norm() / theirs.norm()).item()
+
+
 @pytest.mark.parametrize("kind", [None, Lora(), Adapter(), Prompt(3)])
 def test_replayed_training_equals_eager_training(new_backend, graphs, rows, kind):
     logits = []
     for backend in new_backend(), new_backend(hardware=graphs):
-        experts = [backend.new_expert(kind) for _ in range(2)] if kind else [None]
-        if kind:
-            backend.train_experts(experts, [rows[:9], rows[9:]], [[], []], settings=SETTINGS)
+        experts = [backend.new_expert(kind) for _ in range(4)] if kind else [None]
+        if kind:  # The second pair meets the first one's graphs.
+            for pair in experts[:2], experts[2:]:
+                backend.train_experts(pair, [rows[:9], rows[9:]], [[], []], settings=SETTINGS)
         else:
             backend.train(rows, rows[:4], settings=SETTINGS)
         logits.append([backend.top_logits(rows[:1], 1, expert)[0][1] for expert in experts])
-    torch.testing.assert_close(*logits, atol=1e-2, rtol=0)
+    assert_close(*logits, atol=1e-2, rtol=0)
 
 
-def test_a_graph_is_freed_as_soon_as_its_work_ends(new_backend, graphs, rows, monkeypatch):
-    record, made = hardware.record, []
+def test_graphs_outlive_a_task_and_follow_changes_to_the_model(new_backend, graphs, rows, recorded):
+    made, settings = recorded(), SETTINGS.but(epochs=1, batch_size=len(rows))
+    eager, replayed = new_backend(), new_backend(hardware=graphs)
+    recordings = []
+    for change in (
+        lambda backend: None,
+        lambda backend: backend.t5.shared.weight.data.mul_(0.9),
+        lambda backend: backend.t5.encoder.requires_grad_(False),
+        lambda backend: setattr(backend.t5.shared.weight, "data", backend.t5.shared.weight * 2),
+    ):
+        for backend in eager, replayed:
+            change(backend)
+            backend.train(rows, settings=settings)
+        recordings.append(len(made))
+        assert_close(replayed.loss(rows).cpu(), eager.loss(rows), atol=1e-2, rtol=0)
+    assert recordings == [1, 1, 2, 3]
 
-    def watched(step):
-        replay = record(step)
-        made.append(weakref.ref(replay))
-        return replay
 
-    monkeypatch.setattr(hardware, "record", watched)
-    backend = new_backend(hardware=graphs)
+def test_a_fusion_layer_meets_new_adapters_in_an_old_graph(
+    new_backend, random_expert, graphs, rows
+):
+    layers = []
+    for backend in new_backend(), new_backend(hardware=graphs):
+        for _ in range(2):
+            fusion = backend.new_expert(Fusion(), [random_expert(backend, Adapter())] * 2)
+            backend.train_expert(fusion, rows[:10], settings=SETTINGS.but(epochs=2))
+        layers.append(backend.top_logits(rows[:1], 1, fusion)[0][1])
+    assert_close(*layers, atol=1e-2, rtol=0)
+
+
+def test_a_tighter_shape_is_recorded_once_padding_has_cost_as_much(
+    new_backend, graphs, rows, recorded, monkeypatch
+):
+    monkeypatch.setattr(gradients, "TOKENS_OF_A_RECORDING", 2000)
+    made, parser = recorded(), new_backend(hardware=graphs).parser
+    step, counts = parser.gradients([], frozen=False, dropout=0.0), []
+    for batch in [rows] + [rows[:2]] * 6:
+        step(training_rows(parser, batch), [])
+        counts.append(len(made))
+    assert counts[:2] == [1, 1] and counts[-2:] == [2, 2]
+
+
+def test_graphs_are_freed_with_their_model(new_backend, graphs, rows, recorded):
+    made, backend = recorded(), new_backend(hardware=graphs)
     gc.disable()
     try:
         backend.train(rows, settings=SETTINGS.but(epochs=2))
         backend.generate(rows)
-        assert made and not any(reference() for reference in made)
+        del backend
+        assert len(made) > 1 and not any(reference() for reference in made[1:])
     finally:
         gc.enable()
 
 
-@pytest.mark.parametrize("beams", [1, 3])
-def test_replayed_search_equals_eager_search(new_backend, random_expert, graphs, rows, beams):
-    decoding = Decoding(beams=beams, max_tokens=40)
-    eager = new_backend(decoding=decoding)
-    eager.train(rows, settings=SETTINGS)
-    replayed = new_backend(hardware=graphs, decoding=decoding)
-    replayed.load(eager.parameters())
+@pytest.mark.parametrize(("beams", "most"), [(1, 40), (3, 70), (2, 1)])
+def test_replayed_search_equals_eager_search(new_backend, random_expert, graphs, rows, beams, most):
+    decoding = Decoding(beams=beams, max_tokens=most)
+    eager, replayed = (new_backend(hardware=x, decoding=decoding) for x in (None, graphs))
+    replayed.train(rows, settings=SETTINGS)
+    eager.load(replayed.parameters())
     answers = []
     for backend in eager, replayed:
         experts = [random_expert(backend, Lora(), scale) for scale in (0.01, 0.1, 0.6)]
@@ -126,23 +140,112 @@ def test_replayed_search_equals_eager_search(new_backend, random_expert, graphs,
     assert scores[0] == pytest.approx(scores[1], abs=1e-2)
 
 
+def test_replayed_key_training_equals_torchs_adam(new_backend, graphs):
+    torch.manual_seed(0)
+    batches, fixed = [torch.randn(size, 4) for size in (3, 2, 3, 3, 2, 1, 2)], torch.randn(4)
+    ours, one_by_one, theirs = ([torch.ones(4), torch.ones(4, 4)] for _ in range(3))
+
+    def loss(batch, key, matrix, fixed):
+        return (batch @ matrix - key * fixed).square().mean()
+
+    backend, rates = new_backend(hardware=graphs), (0.1, 0.01)
+    backend.minimise_over(batches, loss, dict(zip([*ours, fixed], [*rates, 0], strict=True)))
+    losses = (loss(batch, *one_by_one, fixed) for batch in batches)
+    backend.minimise(losses, dict(zip(one_by_one, rates, strict=True)))
+    groups = [{"params": x.requires_grad_(), "lr": r} for x, r in zip(theirs, rates, strict=True)]
+    optimizer = torch.optim.Adam(groups)
+    for batch in batches:
+        loss(batch, *theirs, fixed).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close([ours, one_by_one], [theirs, theirs], atol=1e-5, rtol=0)
+    assert backend.runtime.tally.trained_parameters == 40
+
+
+@pytest.mark.parametrize(
+    ("gated", "kind", "frozen"),
+    [
+        (False, None, False),
+        (True, None, False),
+        (False, "tuner", False),
+        (True, ALL_LAYERS, True),
+        (False, Adapter(), True),
+        (False, Fusion(), True),
+        (False, Prompt(3), True),
+        (False, Prompt(3), False),
+    ],
+)
+def test_the_fast_gradient_is_the_plain_one(
+    new_backend, random_expert, fast, rows, gated, kind, frozen
+):
+    found = []
+    for backend in new_backend(gated=gated, hardware=fast), new_backend(gated=gated):
+        experts = []
+        if kind == "tuner":
+            backend.add_tuner(
+                peft.IA3Config(target_modules=["k", "wo"], feedforward_modules=["wo"])
+            )
+        elif kind:
+            below = {Fusion: [Adapter()] * 2, Prompt: [Prompt(2)]}.get(type(kind), [])
+            over = [random_expert(backend, x) for x in below]
+            experts = [random_expert(backend, kind, 0.05, over)]
+        count = len(backend.parser.codec.target(rows[1].sql))
+        soft = SoftTargets(torch.arange(2 * count).view(count, 2), torch.full((count, 2), 0.05))
+        lessons = [Lesson.of(rows[0], weight=0.5), Lesson.of(rows[1], soft=soft), rows[2]]
+        batch = training_rows(backend.parser, lessons, *experts, gates=[1.0] * len(experts))
+        step = backend.parser.gradients(experts, frozen=frozen, dropout=0.0)
+        loss = step(batch, experts)
+        slopes = [x.slope for x in step.backbone_slopes.blocks()] if not frozen else []
+        found.append([loss, *step.expert_slopes, *slopes])
+    assert max(map(error, *found)) < 0.1
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adafactor"])
+def test_fast_training_with_a_penalty_follows_plain_training(new_backend, fast, task, optimizer):
+    changes = []
+    for backend in new_backend(hardware=fast), new_backend():
+        weight = backend.t5.encoder.block[0].layer[0].SelfAttention.k.weight
+        before = backend.loss(task.train[:3]).item(), weight.mean().item()
+        settings = SETTINGS.but(epochs=2, optimizer=optimizer)
+        backend.train(task.train[:3], settings=settings, penalty=weight.sum)
+        changes.append(
+            (backend.loss(task.train[:3]).item() - before[0], weight.mean().item() - before[1])
+        )
+    assert changes[0] == pytest.approx(changes[1], rel=0.1) and max(changes[0]) < 0
+
+
+def test_each_replay_drops_other_units(new_backend, fast, rows):
+    parser = new_backend(hardware=fast).parser
+    batch = training_rows(parser, rows[:2])
+    step = parser.gradients([], frozen=False, dropout=0.1)
+    first, second = (step(batch, []).item() for _ in range(2))
+    assert first != second and first == pytest.approx(second, rel=0.3)
+
+
+def test_the_fast_search_is_the_plain_one(new_backend, random_expert, fast, task):
+    decoding = Decoding(beams=3, max_tokens=9)
+    ours, theirs = (new_backend(hardware=x, decoding=decoding) for x in (fast, None))
+    theirs.train(task.train, settings=SETTINGS.but(epochs=25, batch_size=12, decay=False))
+    ours.load(theirs.parameters())
+    answers = []
+    for backend in ours, theirs:
+        pair = tuple(random_expert(backend, Lora(), 0.01) for _ in range(2))
+        routes = [Route(pair, weights, exact=False) for weights in ((1, 0), (0.3, 0.7))]
+        answers.append(backend.search(task.train[:2], routes))
+    assert [x.sql for x in answers[0]] == [x.sql for x in answers[1]]
+    scores = [[x.log_probability for x in found] for found in answers]
+    assert scores[0] == pytest.approx(scores[1], abs=0.05)
+
+
+@pytest.mark.parametrize("where", ["cpu", ON_A_CARD])
 @pytest.mark.parametrize("kind", [Lora(), Adapter(), Prompt(3)])
-def test_bf16_learns_and_keeps_fp32_weights(new_backend, task, kind):
-    on_gpu = torch.cuda.is_available()
-    backend = new_backend(hardware=find_hardware() if on_gpu else Hardware(CPU, bf16=True))
+def test_bf16_learns_and_keeps_fp32_weights(new_backend, task, where, kind):
+    backend = new_backend(
+        hardware=card() if where == "card" else Hardware(torch.device("cpu"), True)
+    )
     backend.train(task.train, settings=SETTINGS.but(epochs=25, batch_size=12, decay=False))
     expert = backend.new_expert(kind)
     backend.train_expert(expert, task.train, task.dev, settings=SETTINGS.but(epochs=8, lr=0.02))
     right = [a == x.sql for a, x in zip(backend.generate(task.dev, expert), task.dev, strict=True)]
     assert sum(right) > len(right) / 2
     assert backend.t5.shared.weight.dtype == expert.weights.dtype == torch.float32
-
-
-def test_the_default_device_is_cuda_when_there_is_one(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda card: None)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
-    assert find_hardware() == Hardware(torch.device("cuda:0"), bf16=False, graphs=True)
-    with pytest.raises(UserError, match="cpu or cuda:0 or cuda:1"):
-        find_hardware("cuda:2")

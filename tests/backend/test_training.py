@@ -7,10 +7,11 @@ import torch
 from torch.testing import assert_close
 
 from cspbench import Adapter, Lesson, Lora, Prompt, RunError, SoftTargets, Training
-from cspbench.backend import kernels
+from cspbench.backend import products
+from cspbench.backend.kernels.plain import Plain
 from cspbench.backend.lane import Lane
 from cspbench.backend.network import Network
-from cspbench.backend.packing import Row, pack
+from cspbench.backend.packing import Packed, Row
 from cspbench.backend.reuse import Shelf
 from cspbench.testing import toy_model
 
@@ -131,7 +132,7 @@ def test_the_first_fine_tune_is_shared_only_when_everything_is_the_same(
         return backend.fingerprint(), backend.runtime.tally.steps
 
     def stored():
-        return list((tmp_path / "work").glob("*.safetensors"))
+        return list((tmp_path / "work").rglob("*.safetensors"))
 
     first = trained()
     assert trained() == first and len(stored()) == 1
@@ -153,7 +154,7 @@ def test_experts_are_shared_only_when_everything_is_the_same(new_backend, task, 
         return expert.weights.numpy().tobytes(), outcome, bill
 
     def stored():
-        return len(list((tmp_path / "work").glob("*.safetensors")))
+        return len(list((tmp_path / "work").rglob("*.safetensors")))
 
     first = trained()
     assert trained() == first and stored() == 1
@@ -222,20 +223,18 @@ def test_linear_layers_see_less_than_16_tokens_of_padding():
     rng = random.Random(0)
     for _ in range(30):
         rows = [Row([5] * rng.randint(1, 300), [6] * rng.randint(1, 90)) for _ in range(8)]
-        batch = pack(rows)
+        batch = Packed(rows, Plain(), torch.device("cpu"))
         for side, lengths in (
             (batch.source, [len(row.source) for row in rows]),
             (batch.target, [len(row.target) for row in rows]),
         ):
             assert 0 <= len(side.tokens) - sum(lengths) < 16
-            numbers = torch.arange(len(side.tokens))[:, None]
-            assert side.from_grid(side.to_grid(numbers, 1))[: sum(lengths)].equal(
-                numbers[: sum(lengths)]
-            )
+            cell, token, _ = side.places
+            assert token.flatten()[cell][: sum(lengths)].tolist() == list(range(sum(lengths)))
 
 
 def test_fast_dropout_has_the_right_rate_and_mean():
     torch.manual_seed(0)
-    dropped = kernels.dropout(torch.ones(1001, 333), 0.1)
+    dropped = products.dropout(torch.ones(1001, 333), 0.1)
     assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=0.003)
     assert dropped.mean().item() == pytest.approx(1, abs=0.003)

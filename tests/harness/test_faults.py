@@ -38,7 +38,7 @@ class Stopping(Apex):
 def outcome(folder):
     """Everything but time and memory."""
     result = folder.result()
-    tensors = folder.state(len(result.order) - 1).with_suffix(".safetensors").read_bytes()
+    tensors = {path.name: path.read_bytes() for path in folder.path.glob("state/*.safetensors")}
     predictions = [folder.predictions(position) for position in range(len(result.order))]
     return result.status, result.matrix, result.cost.steps, predictions, tensors
 
@@ -128,7 +128,7 @@ def round_trip(toy, tmp_path):
     def through(value):
         snapshot = Snapshot(databases)
         snapshot.add("value", value)
-        snapshot.write(tmp_path / "state.json")
+        snapshot.files(tmp_path / "state.json").write()
         return Restored(tmp_path / "state.json", backend, databases).values["value"]
 
     return backend, through

@@ -72,7 +72,9 @@ def test_the_match_loss_is_a_sum_and_the_contrastive_loss_a_mean():
     unchanged = [torch.eye(5), torch.zeros(5)] * 2
     queries = torch.stack([AXES[0]] * 3)
     contrast = -math.log(math.e**2 / (math.e**2 + 4))
-    found = keys.loss(queries, AXES, 0, unchanged, ApexOptions(temperature=0.5))
+    found = keys.loss(
+        queries, AXES[0], torch.stack(AXES[1:]), unchanged, ApexOptions(temperature=0.5)
+    )
     assert found.item() == pytest.approx(0.3 * -3 + 0.1 * contrast)
 
 
@@ -81,10 +83,10 @@ def test_the_contrastive_loss_makes_a_query_prefer_its_own_key(toy_steps):
         apex = next(toy_steps("apex", options={"mcl_weight": weight, "projection_lr": 1e-4}))
         state, only_contrast = apex.state, ApexOptions(match_weight=0, mcl_weight=1)
         queries = apex.backend.features([row.input for row in TOY.load()[0].train])
-        nearest = cosines(queries, torch.stack(state.keys)).argmax(1)
+        pool = torch.stack(state.keys)
         return sum(
-            keys.loss(query[None], state.keys, own, state.projection, only_contrast)
-            for query, own in zip(queries, nearest, strict=True)
+            keys.loss(x[None], pool[own], pool.roll(-own, 0)[1:], state.projection, only_contrast)
+            for x, own in zip(queries, cosines(queries, pool).argmax(1).tolist(), strict=True)
         )
 
     assert contrast(0.1) < contrast(0.0)

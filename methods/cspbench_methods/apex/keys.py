@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cspbench import shuffled_batches
-from cspbench_methods.vectors import cosines
+from cspbench_methods.vectors import cosines, epochs_of, unit
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,28 +25,30 @@ def new_projection(width: int) -> list[Tensor]:
 
 
 def loss(
-    queries: Tensor, keys: list[Tensor], own: int, projection: list[Tensor], options: ApexOptions
+    queries: Tensor, key: Tensor, others: Tensor, projection: Sequence[Tensor], options: ApexOptions
 ) -> Tensor:
     """The match loss is a sum over the batch and the contrastive loss a mean, as in APEX's code."""
     import torch
+    from torch.nn.functional import linear
 
-    def project(x: Tensor) -> Tensor:
-        first, first_bias, second, second_bias = projection
-        return (x @ first.T + first_bias).relu() @ second.T + second_bias
-
-    match = -cosines(queries, keys[own][None]).sum()
-    logits = cosines(project(queries), project(torch.stack(keys))) / options.temperature
-    contrast = -logits.log_softmax(1)[:, own].mean()
+    first, first_bias, second, second_bias = projection
+    vectors = torch.cat([queries, key[None], others])
+    projected = unit(linear(linear(vectors, first, first_bias).relu(), second, second_bias))
+    own, keys = projected.split([len(queries), 1 + len(others)])
+    contrast: Tensor = -(own @ keys.T / options.temperature).log_softmax(1)[:, 0].mean()
+    match = -cosines(queries, key[None]).sum()
     return options.match_weight * match + options.mcl_weight * contrast
 
 
 def train(apex: Apex, own: int, queries: Tensor, epochs: int) -> None:
     """Move one key and the projection. Every other key is a fixed negative."""
+    import torch
+
     options, keys, projection = apex.options, apex.state.keys, apex.state.projection
-    losses = (
-        loss(queries[batch], keys, own, projection, options)
-        for _ in range(epochs)
-        for batch in shuffled_batches(range(len(queries)), options.expert.batch_size, apex.rng)
+    others = torch.stack(keys)[torch.arange(len(keys)) != own]
+    rates = {keys[own]: options.key_lr, others: 0.0}
+    apex.backend.minimise_over(
+        epochs_of(queries, epochs, options.expert.batch_size, apex.rng),
+        lambda batch, key, others, *projection: loss(batch, key, others, projection, options),
+        rates | dict.fromkeys(projection, options.projection_lr),
     )
-    rates = {keys[own]: options.key_lr} | dict.fromkeys(projection, options.projection_lr)
-    apex.backend.minimise(losses, rates)

@@ -1,0 +1,74 @@
+"""Adam on small tensors of a method's own, such as keys."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cspbench.backend import graphs
+from cspbench.backend.hardware import Hardware
+from cspbench.backend.kernels.plain import adamw
+from cspbench.errors import RunError
+
+
+class Descent:
+    """Its whole state is on the tensors' devices, so a step can be recorded."""
+
+    def __init__(self, rates: Mapping[Tensor, float]) -> None:
+        self._rates = rates
+        self._moments = {x: (torch.zeros_like(x), torch.zeros_like(x)) for x in rates}
+        self._numbers = {x: x.new_zeros((), dtype=torch.float32) for x in rates}
+        self._total = next(iter(rates)).new_zeros(())
+
+    def step(self, loss: Tensor) -> None:
+        """A tensor that the loss does not reach stays as it is."""
+        found = torch.autograd.grad(loss, list(self._rates), allow_unused=True)
+        alike: dict[tuple[float, object], dict[Tensor, Tensor]] = defaultdict(dict)
+        for (tensor, rate), slope in zip(self._rates.items(), found, strict=True):
+            if slope is not None:
+                alike[rate, (tensor.device, tensor.dtype)][tensor] = slope.contiguous()
+        for (rate, _), slopes in alike.items():
+            numbers = [self._numbers[x] for x in slopes]
+            moments = [self._moments[x] for x in slopes]
+            torch._foreach_add_(numbers, 1)
+            adamw([x.detach() for x in slopes], list(slopes.values()), moments, numbers, rate)
+        self._total += loss.detach().reshape(()).to(self._total)
+
+    def check(self) -> None:
+        if not self._total.isfinite():
+            raise RunError("A loss on the method's own tensors became NaN or infinite.")
+
+
+def descend(
+    batches: Sequence[Tensor],
+    loss: Callable[..., Tensor],
+    rates: Mapping[Tensor, float],
+    hardware: Hardware,
+) -> None:
+    """Train copies on the device, with a graph for each size of batch, and copy them back."""
+    copies = [
+        tensor.detach().to(hardware.device, copy=True).requires_grad_(rate > 0)
+        for tensor, rate in rates.items()
+    ]
+    descent = Descent({x: rate for x, rate in zip(copies, rates.values(), strict=True) if rate})
+
+    def step(batch: Tensor) -> None:
+        descent.step(loss(batch, *copies))
+
+    recorded: dict[int, tuple[Tensor, graphs.Step]] = {}
+    for batch in torch.cat(list(batches)).to(hardware.device).split(list(map(len, batches))):
+        if not hardware.graphs:
+            step(batch)
+        elif len(batch) in recorded:
+            held, replay = recorded[len(batch)]
+            held.copy_(batch)
+            replay()
+        else:
+            held = batch.clone()
+            graphs.warm_up(partial(step, held))
+            recorded[len(batch)] = held, graphs.record(partial(step, held))
+    descent.check()
+    for tensor, copy in zip(rates, copies, strict=True):
+        tensor.detach().copy_(copy.detach())

@@ -1,0 +1,49 @@
+"""The optimisers of a lane. Each step clips the gradient, and returns the norm that it had."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from cspbench.backend.kernels.form import AdamStep, Block, Kernels
+from cspbench.settings import Training
+
+Optimizer = Callable[[float], Tensor]
+"""Takes one step at this rate."""
+
+
+def adam(blocks: Sequence[Block], settings: Training, kernels: Kernels) -> Optimizer:
+    moments = [(torch.zeros_like(x.weights), torch.zeros_like(x.weights)) for x in blocks]
+    numbers = count(1)
+
+    def step(rate: float) -> Tensor:
+        this = AdamStep(next(numbers), rate, settings.weight_decay, settings.clip)
+        return kernels.adam(blocks, moments, this)
+
+    return step
+
+
+def adafactor(
+    blocks: Sequence[Block], settings: Training, slopes: Mapping[Tensor, Tensor]
+) -> Optimizer:
+    """It factors each matrix's moments, so it needs the `slopes` of each parameter apart."""
+    from transformers.optimization import Adafactor  # Imports peft, which takes a second.
+
+    parameters, decay = list(slopes), settings.weight_decay
+    optimizer = Adafactor(
+        parameters, settings.lr, weight_decay=decay, relative_step=False, scale_parameter=False
+    )
+
+    def step(rate: float) -> Tensor:
+        optimizer.param_groups[0]["lr"] = rate
+        for parameter, slope in slopes.items():
+            parameter.grad = slope.float()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        for block in blocks:
+            block.round()
+        return norm
+
+    return step
