@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import errno
-import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +18,7 @@ from cspbench.method import Prediction
 from cspbench.observer import Observer
 from cspbench.plan import Plan, make_plan
 from cspbench.result import Result, Scored
-from cspbench.scoring import Scorer
+from cspbench.scoring import BackgroundScorer, Verdict
 from cspbench.stopwatch import Stopwatch
 from cspbench.store import RunFolder
 from cspbench.stream import Example
@@ -47,32 +46,29 @@ def run(config: Config, observer: Observer | None = None) -> Run:
         observer.note("This run had already finished. Remove its folder to make it again.")
         return Run(result, folder)
 
-    with stopwatch.timing("import"), _no_collections():
-        from cspbench.backend.learner import Learner  # Imports torch, which takes seconds.
-
-    # Loaded first, so that a wrong --model or --device leaves no folder behind.
-    with stopwatch.timing("load"):
-        learner = Learner(plan, observer, stopwatch)
-    # The writer ends first, so that the folder is never written without its lock.
-    with closing(learner), folder.locked(), closing(learner.writer):
-        result = folder.result() if folder.has_result() else Result(**dict(plan.setup))
-        try:
+    with BackgroundScorer() as scorer:  # It works through the gold queries while torch loads.
+        scorer.prepare((row.database, row.sql) for task in plan.tasks for row in task.test)
+        with stopwatch.timing("import"):
+            from cspbench.backend.learner import Learner
+        # Loaded first, so that a wrong --model or --device leaves no folder behind.
+        with stopwatch.timing("load"):
+            learner = Learner(plan, observer, stopwatch)
+        with closing(learner), folder.locked():
+            result = folder.result() if folder.has_result() else Result(**dict(plan.setup))
             if result.status != "complete":
-                result = _learn_stream(plan, learner, folder, result, observer)
-        except Exception as error:
-            learner.writer.close()
-            _record_failure(folder, error)
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise RunError(
-                    f"{error.strerror}, in {folder.path} or the cache. Free some space and repeat "
-                    "the command: it resumes from the last finished task."
-                ) from error
-            raise
+                # The writer ends first, so that it overwrites no failure and outlives no lock.
+                with _recording_failure(folder), closing(learner.writer):
+                    result = _learn_stream(plan, learner, scorer, folder, result, observer)
     return Run(result, folder)
 
 
 def _learn_stream(
-    plan: Plan, learner: Learner, folder: RunFolder, result: Result, observer: Observer
+    plan: Plan,
+    learner: Learner,
+    scorer: BackgroundScorer,
+    folder: RunFolder,
+    result: Result,
+    observer: Observer,
 ) -> Result:
     if result.finished_tasks:
         with learner.stopwatch.timing("load"):
@@ -89,33 +85,29 @@ def _learn_stream(
     _pass_on_notes(learner, result, observer)
 
     timing, writer, saving = learner.stopwatch.timing, learner.writer, None
-    with Scorer() as scorer:
-        for position in range(result.finished_tasks, len(plan.tasks)):
-            observer.task_started(position)
-            learner.learn(plan.task(position))
-            if saving:  # The task before was written while this one was learned.
-                with timing("save"):
-                    writer.wait(saving)
-            rows = _examine(plan, learner, position, scorer)
+    for position in range(result.finished_tasks, len(plan.tasks)):
+        observer.task_started(position)
+        learner.learn(plan.task(position))
+        if saving:  # The task before was written while this one was learned.
             with timing("save"):
-                state = learner.snapshot(folder.state(position))
+                writer.wait(saving)
+        scoring = _examine(plan, learner, position, scorer)
+        with timing("save"):
+            state = learner.snapshot(folder.state(position))
+        written = writer.submit(state.write)
 
+        with timing("score"):
+            rows = [row for batch in scoring for row in batch.scored()]
             result = with_step(result, rows)
-            result.cost, result.truncated_inputs = learner.cost, learner.truncated_inputs
-            result.counts, result.llm_usage = dict(learner.method.counts), learner.llm_usage
-            _pass_on_notes(learner, result, observer)
-            written = writer.submit(state.write)
             if result.finished_tasks == len(plan.tasks):
-                with timing("score"):
-                    result.status, result.slices = "complete", slices(plan.tasks, rows, scorer)
-                with timing("save"):
-                    writer.wait()
-
-            result.phases = _added(result.phases, learner.stopwatch.take())
-            saving = writer.submit(
-                partial(_finish_task, folder, written, state.paths, rows, result)
-            )
-            observer.task_finished(result)
+                result.status, result.slices = "complete", slices(plan.tasks, rows, scorer)
+        if result.status == "complete":
+            with timing("save"):
+                writer.wait()
+        _take_account(learner, result)
+        _pass_on_notes(learner, result, observer)
+        saving = writer.submit(partial(_finish_task, folder, written, state.paths, rows, result))
+        observer.task_finished(result)
     writer.wait()
     return result
 
@@ -129,45 +121,61 @@ def _finish_task(
     folder.prune(state)
 
 
-def _added(before: Mapping[str, float], more: Mapping[str, float]) -> dict[str, float]:
-    return {name: round(before.get(name, 0) + more.get(name, 0), 3) for name in {**before, **more}}
+def _take_account(learner: Learner, result: Result) -> None:
+    result.cost, result.truncated_inputs = learner.cost, learner.truncated_inputs
+    result.counts, result.llm_usage = dict(learner.method.counts), learner.llm_usage
+    result.environment["shared_device"] = learner.shared_device
+    for phase, seconds in learner.stopwatch.take().items():
+        result.phases[phase] = round(result.phases.get(phase, 0) + seconds, 3)
 
 
-def _examine(plan: Plan, learner: Learner, position: int, scorer: Scorer) -> list[Scored]:
+@dataclass(frozen=True)
+class _Scoring:
+    """Predictions whose verdicts are on their way."""
+
+    asked: Sequence[tuple[int, Example]]
+    predictions: Sequence[Prediction]
+    verdicts: Future[list[Verdict]]
+    untrained: bool
+
+    def scored(self) -> Iterator[Scored]:
+        rows = zip(self.asked, self.predictions, self.verdicts.result(), strict=True)
+        for (task, row), prediction, verdict in rows:
+            yield Scored(
+                id=row.id,
+                task=task,
+                db_id=row.database.id,
+                question=row.text,
+                gold=row.sql,
+                pred=prediction.sql,
+                routing=prediction.routing,
+                untrained=self.untrained,
+                **vars(verdict),
+            )
+
+
+def _examine(
+    plan: Plan, learner: Learner, position: int, scorer: BackgroundScorer
+) -> list[_Scoring]:
     """Ask about every task so far, and about the next if the method can have an FWT."""
+
+    def score(
+        asked: Sequence[tuple[int, Example]], predictions: Sequence[Prediction], untrained: bool
+    ) -> _Scoring:
+        pairs = zip(asked, predictions, strict=True)
+        verdicts = scorer.submit((row.database, row.sql, found.sql) for (_, row), found in pairs)
+        return _Scoring(asked, predictions, verdicts, untrained)
+
     told = plan.method.needs.task_id
     tasks = plan.tasks[: position + 1 + plan.setup.looks_ahead]
     asked = [(number, row) for number, task in enumerate(tasks) for row in task.test]
     questions = [row.question(number if told else None) for number, row in asked]
-    predictions = learner.answer(position, questions)
-    ahead = [(number, row) for number, row in asked if number > position]
-    untrained = learner.answer_untrained([row.question() for _, row in ahead]) if ahead else []
-    with learner.stopwatch.timing("score"):
-        rows = _score(asked, predictions, scorer)
-        return rows + _score(ahead, list(map(Prediction, untrained)), scorer, untrained=True)
+    scoring = [score(asked, learner.answer(position, questions), untrained=False)]
 
-
-def _score(
-    asked: Sequence[tuple[int, Example]],
-    predictions: Sequence[Prediction],
-    scorer: Scorer,
-    *,
-    untrained: bool = False,
-) -> list[Scored]:
-    return [
-        Scored(
-            id=row.id,
-            task=task,
-            db_id=row.database.id,
-            question=row.text,
-            gold=row.sql,
-            pred=prediction.sql,
-            routing=prediction.routing,
-            untrained=untrained,
-            **asdict(scorer.score(row.database, row.sql, prediction.sql)),
-        )
-        for (task, row), prediction in zip(asked, predictions, strict=True)
-    ]
+    if ahead := [(number, row) for number, row in asked if number > position]:
+        answers = learner.answer_untrained([row.question() for _, row in ahead])
+        scoring.append(score(ahead, list(map(Prediction, answers)), untrained=True))
+    return scoring
 
 
 def _pass_on_notes(learner: Learner, result: Result, observer: Observer) -> None:
@@ -187,20 +195,18 @@ def _environment(result: Result, learner: Learner) -> dict[str, object]:
 
 
 @contextmanager
-def _no_collections() -> Iterator[None]:
-    """Imports make a great many objects that all stay, so looking them over is time lost."""
-    was_on = gc.isenabled()
-    gc.disable()
+def _recording_failure(folder: RunFolder) -> Iterator[None]:
     try:
         yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-def _record_failure(folder: RunFolder, error: Exception) -> None:
-    # Read back, since the result in memory may count a task whose files were not all written.
-    with suppress(OSError):
-        if folder.has_result() and (result := folder.result()).status != "complete":
-            result.status, result.error = "failed", f"{type(error).__name__}: {error}"
-            folder.write_result(result)
+    except Exception as error:
+        # Read back, since the result in memory may count a task whose files were not all written.
+        with suppress(OSError):
+            if folder.has_result() and (result := folder.result()).status != "complete":
+                result.status, result.error = "failed", f"{type(error).__name__}: {error}"
+                folder.write_result(result)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(
+                f"{error.strerror}, in {folder.path} or the cache. Free some space and repeat "
+                "the command: it resumes from the last finished task."
+            ) from error
+        raise

@@ -37,13 +37,14 @@ class Learner:
         hardware.reset_peak_memory()
         cache = home() / "cache" if plan.config.reuse else None
         self._llm = LLM(plan.llm, cache and cache / "llm", observer) if plan.llm else None
+        shares_device = bool(os.environ.get("CSPBENCH_SHARED_DEVICE"))
         self._runtime = Runtime(
             hardware,
             plan.options,
             plan.config.seed,
             plan.config.epochs,
             observer,
-            Shelf(cache and cache / "work", hardware.peak_memory, self.writer),
+            Shelf(cache and cache / "work", hardware.peak_memory, self.writer, shares_device),
             self._llm,
             self.stopwatch,
         )
@@ -55,6 +56,11 @@ class Learner:
     @property
     def truncated_inputs(self) -> int:
         return len(self._runtime.truncated)
+
+    @property
+    def shared_device(self) -> bool:
+        """Whether any of the run's seconds were taken beside other runs."""
+        return self._runtime.shelf.shares_device or self._runtime.shelf.charged_shared_time
 
     @property
     def llm_usage(self) -> Usage | None:
@@ -74,7 +80,7 @@ class Learner:
             "device": hardware.name,
             "precision": hardware.precision,
             "kernels": hardware.kernels.name,
-            "shared_device": bool(os.environ.get("CSPBENCH_SHARED_DEVICE")),
+            "shared_device": self.shared_device,
             "threads": torch.get_num_threads(),
             "platform": platform.platform(),
             "python": platform.python_version(),

@@ -136,7 +136,9 @@ class Backend:
         if plain and self.fingerprint() == self.pretrained_fingerprint:
             free = [x.requires_grad for x in self.parameters().values()]
             rows, how = self._lesson(lane, seed)
-            key = self.runtime.key("train", self._identity(), rows, free, how)
+            key = self.runtime.key(
+                "train", self._identity(self.pretrained_fingerprint), rows, free, how
+            )
             weights, summary = self.runtime.shelf.fetch(key, work)
             self.load(weights)
             self._count_long_inputs(lane)
@@ -200,7 +202,9 @@ class Backend:
         if not penalty and all(map(_is_plain, lanes)):
             lessons = list(map(self._lesson, lanes, seeds))
             starts = list(map(_content, experts))
-            key = self.runtime.key("train experts", self._identity(), starts, lessons, seed)
+            key = self.runtime.key(
+                "train experts", self._identity(self.fingerprint()), starts, lessons, seed
+            )
             weights, summaries = self.runtime.shelf.fetch(key, work)
             for index, (expert, lane) in enumerate(zip(experts, lanes, strict=True)):
                 expert.weights.copy_(weights[str(index)])
@@ -252,8 +256,9 @@ class Backend:
         """The best beam for each question, with its log-probability."""
         pairs = zip(questions, _one_each(routes, len(questions)), strict=True)
         asks = [self.parser.ask(question.input, route) for question, route in pairs]
-        how = self._identity(), self.runtime.options.decoding.model_dump()
-        pretrained = self.fingerprint() == self.pretrained_fingerprint
+        current = self.fingerprint()
+        how = self._identity(current), self.runtime.options.decoding.model_dump()
+        pretrained = current == self.pretrained_fingerprint
 
         def decode(missing: list[int]) -> Any:
             def work() -> Work:
@@ -288,7 +293,7 @@ class Backend:
         encoder = original.t5.encoder.parameters()
         runtime.tally.frozen_encoder_parameters = sum(x.numel() for x in encoder)
         asks = [original.parser.ask(text) for text in texts]
-        keys = self._keys(asks, "features", original._identity())
+        keys = self._keys(asks, "features", original._identity(original.pretrained_fingerprint))
 
         def embed(missing: list[int]) -> list[Tensor]:
             def work() -> Work:
@@ -333,9 +338,9 @@ class Backend:
         for row in (*lane.examples, *lane.dev):
             self.parser.source(row.input, expert)
 
-    def _identity(self) -> tuple[str, ...]:
+    def _identity(self, weights: str) -> tuple[str, ...]:
         config = self.t5.config.to_json_string()  # It has the version of transformers too.
-        return self.name, config, self.parser.codec.identity, self.fingerprint()
+        return self.name, config, self.parser.codec.identity, weights
 
     def _keys(self, asks: Sequence[Ask], *how: object) -> list[str]:
         content = cache(_content)

@@ -1,11 +1,13 @@
 """T5's forward pass over packed tokens, on the weights of a transformers model."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.models.t5.modeling_t5 import T5Attention
 
 from cspbench.backend import products
 from cspbench.backend.bank import Bank
@@ -71,8 +73,9 @@ class Network:
         """[head, query, key]. It depends on distance alone, so packed examples can share it."""
         attention = stack.block[0].layer[0].SelfAttention
         table = self.reader.weight(attention.relative_attention_bias.weight).value
-        buckets = attention._relative_position_bucket(
-            torch.arange(1 - length, length, device=table.device),
+        buckets = _buckets(
+            length,
+            table.device,
             bidirectional=not attention.is_decoder,
             num_buckets=attention.relative_attention_num_buckets,
             max_distance=attention.relative_attention_max_distance,
@@ -146,6 +149,13 @@ class Network:
 
 def log_probabilities(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1, torch.promote_types(logits.dtype, torch.float32))
+
+
+@cache
+def _buckets(length: int, device: torch.device, **how: Any) -> Tensor:
+    """Of each distance from 1 - length to length - 1. Graphs read these, so none is ever let go."""
+    buckets: Tensor = T5Attention._relative_position_bucket(torch.arange(1 - length, length), **how)
+    return buckets.to(device)
 
 
 def _gates(batch: Packed, side: Side) -> Tensor:

@@ -29,6 +29,10 @@ class Shelf:
     measure_memory: Callable[[], int] = lambda: 0
     writer: Writer | None = None
     """With none, new work is written before it is returned."""
+    shares_device: bool = False
+    """Whether other runs use the device too, so that this one's seconds mean little."""
+    charged_shared_time: bool = False
+    """Whether any of the work fetched was first done by such a run."""
     peak_memory: int = 0
     """The most that any of the work fetched first needed."""
     seconds_saved: float = 0.0
@@ -45,20 +49,21 @@ class Shelf:
             held.enter_context(FileLock(self.folder / f"{key}.lock", thread_local=False))
             try:
                 tensors, note = load_tensors(path)
-                seconds, memory, value = json.loads(note)
+                seconds, memory, shared, value = json.loads(note)
             except (FileNotFoundError, SafetensorError):
                 for leftover in path.parent.iterdir():
                     leftover.unlink()
                 started = time.perf_counter()
                 made, value = work()
                 seconds, tensors = time.perf_counter() - started, dict(made)
-                memory = self.measure_memory()
-                note = json.dumps([seconds, memory, value])
+                memory, shared = self.measure_memory(), self.shares_device
+                note = json.dumps([seconds, memory, shared, value])
                 write = partial(_write, path, detached(tensors), note, held.pop_all())
                 if self.writer:
                     self.writer.submit(write)
                 else:
                     write()
+        self.charged_shared_time |= shared
         self.peak_memory = max(self.peak_memory, memory)
         self.seconds_saved += seconds - (time.perf_counter() - asked)
         return tensors, value

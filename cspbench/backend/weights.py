@@ -75,8 +75,8 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     """
     sums = []
     for tensor in tensors.values():
-        bits = tensor.detach().contiguous().view(torch.int32)
-        sums += [bits.sum(0), bits.sum(1)] if bits.ndim == 2 else [bits.flatten().long()]
+        bits = tensor.detach().contiguous().view(torch.int32).long()
+        sums += [bits.sum(0), bits.sum(1)] if bits.ndim == 2 else [bits.flatten()]
     layout = [(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
     content = repr(layout).encode() + torch.cat(sums).cpu().numpy().tobytes()
     return hashlib.sha256(content).hexdigest()[:24]

@@ -1,5 +1,7 @@
 """The `cspbench` command: each subcommand parses, calls the library and prints."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -39,8 +41,15 @@ def use_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def collect_seldom() -> None:
+    """torch and transformers make a million objects that all stay, and each pass looks at them."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def main() -> None:
     use_huge_pages()
+    collect_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -18,6 +18,8 @@ from cspbench.backend.hardware import find_hardware
 from cspbench.backend.model import Backend
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.snapshot import Restored, Snapshot
+from cspbench.backend.weights import save_tensors
+from cspbench.observer import Observer
 from cspbench.plan import make_plan
 from cspbench.protocol import run
 from cspbench.store import RunFolder, find_runs
@@ -87,6 +89,69 @@ def test_a_disk_that_fills_at_any_write_loses_at_most_one_task(toy, tmp_path, mo
         assert outcome(resumed) == outcome(calm)
         assert len(list(resumed.path.glob("state/*"))) == 3
     assert writes >= 10
+
+
+def test_a_state_is_written_as_it_was_and_each_expert_only_once(round_trip, tmp_path):
+    backend, _ = round_trip
+    kept, changing = (backend.new_expert(Lora()) for _ in range(2))
+
+    def files(name):
+        snapshot = Snapshot({})
+        snapshot.add("value", [kept, changing])
+        return snapshot.files(tmp_path / name)
+
+    first, before = files("first.json"), changing.weights.clone()
+    changing.weights.add_(1)
+    first.write()
+    assert Restored(first.path, backend, {}).values["value"][1].weights.equal(before)
+    assert len({path.stat().st_mode for path in first.paths}) == 1
+    second = files("second.json")
+    assert sum(path.name.startswith("expert-") for path in second.new) == 1
+    second.write()
+    restored = Restored(second.path, backend, {}).values["value"]
+    assert restored[0].weights.equal(kept.weights) and restored[1].weights.equal(before + 1)
+
+
+def test_a_state_with_its_experts_in_one_file_opens(round_trip, tmp_path):
+    """As the first release wrote it."""
+    backend, weights = round_trip[0], torch.ones(2, 64)
+    kind = ["Prompt", {"length": 2, "crowds_input": False}]
+    objects = [
+        ["Tensor", {"name": "0", "cpu": True, "grad": False}],
+        ["Expert", {"kind": kind, "weights": ["object", 0], "over": ["tuple", []]}],
+    ]
+    state = {"values": {"value": ["object", 1]}, "objects": objects, "schemas": {}}
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    save_tensors(tmp_path / "state.safetensors", {"0": weights})
+    expert = Restored(tmp_path / "state.json", backend, {}).values["value"]
+    assert expert.kind == Prompt(2) and expert.weights.equal(weights)
+
+
+def test_the_seconds_of_each_phase_add_up_across_a_stop(toy):
+    class Stop(Observer):
+        def task_finished(self, result):
+            raise KeyboardInterrupt
+
+    config = toy("apex", epochs=1, order=[0, 1], reuse=False)
+    with pytest.raises(KeyboardInterrupt):
+        run(config, Stop())
+    first = RunFolder.of(make_plan(config).setup, config.out).result().phases
+    both = run(config).result.phases
+    assert first["train_backbone"] == both["train_backbone"] > 0
+    assert all(both[x] > first[x] > 0 for x in ("load", "train_expert", "train_keys", "decode"))
+
+
+def test_time_reused_from_a_shared_device_is_marked(toy, tmp_path, monkeypatch):
+    def shared(out, seed):
+        config = toy("sft", epochs=1, order=[0], seed=seed, out=tmp_path / out)
+        return run(config).result.environment["shared_device"]
+
+    with monkeypatch.context() as sweep:
+        sweep.setenv("CSPBENCH_SHARED_DEVICE", "1")
+        assert shared("crowded", 41)
+    assert shared("reusing", 41)
+    monkeypatch.setenv("CSPBENCH_HOME", str(tmp_path / "empty"))
+    assert not shared("alone", 41)
 
 
 def test_two_runs_never_write_one_folder(toy):
