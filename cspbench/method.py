@@ -30,6 +30,8 @@ class Needs:
     replay: bool = False
     unlabelled: bool = False
     llm: bool = False
+    test_time: bool = False
+    """Whether answering questions changes its state or weights."""
 
 
 @dataclass(frozen=True)

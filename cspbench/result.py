@@ -120,6 +120,14 @@ class Result(Setup):
     slices: dict[str, Slice] = {}
     routing: list[RoutingRates | None] = []
     truncated_inputs: int = 0
+    cut_answers: int | None = None
+    """Of the answers after the latest task, those that reached the limit on tokens."""
+    rows_lacking_tables: int | None = None
+    """Test rows whose input, as the model read it, lacks a table that gold needs."""
+    rows_in_training: int | None = None
+    """Test rows that are also training rows of the run."""
+    other_model: str | None = None
+    """What wrote the answers, where that was not `model`."""
     notes: list[str] = []
     counts: dict[str, int] = {}
     """The method's own tallies, such as the pairs that survive each stage of a warm-up."""
