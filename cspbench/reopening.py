@@ -12,7 +12,7 @@ from cspbench.method import Method
 from cspbench.plugins import find_method, installed
 from cspbench.report.review import last_position
 from cspbench.settings import CommonOptions
-from cspbench.source_code import code_digest
+from cspbench.source_code import code_digest, is_comparable
 from cspbench.store import find_run
 
 if TYPE_CHECKING:
@@ -41,7 +41,12 @@ class Reopened:
         method = find_method(given) if isinstance(given, str) else given or self._own_method()
         if method.name != self.result.method:
             raise UserError(f"The run was made by {self.result.method!r}, not {method.name!r}.")
-        if code_digest(method) != self.result.method_code:
+        if not is_comparable(self.result.method_code):
+            self.notes.append(
+                "The cspbench that made this run hashed code in another way, so an edit of "
+                f"{method.name} since then would go unnoticed."
+            )
+        elif code_digest(method) != self.result.method_code:
             self.notes.append(f"The code of {method.name} has changed since the run.")
         return method
 

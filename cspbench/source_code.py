@@ -3,6 +3,7 @@
 import ast
 import inspect
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType
@@ -10,7 +11,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from cspbench.files import digest
+from cspbench.named_files import data_digests
+from cspbench.syntax import parse, tree_digest
 
+_SCHEME = "2-"
+"""Changes whenever the same code would get another hash. The first had no such mark."""
 _modules: dict[str, tuple[object, bytes]] = {}
 """By file: the import that was last seen of it, and its text then."""
 _classes: WeakKeyDictionary[type, Mapping[Path, bytes]] = WeakKeyDictionary()
@@ -38,8 +43,9 @@ def remember(cls: type) -> None:
 
 
 def code_digest(method: type) -> str:
-    """Covers its module and what that imports from its own package, or from beside a single file.
-    Comments, docstrings and layout do not count."""
+    """Covers its module, what that imports from its own package or from beside a single file, and
+    the data files that these name. Comments, docstrings, layout and Python's version do not count.
+    """
     sources: dict[object, object] = {}
     for base in method.__mro__:
         if base.__module__ in ("cspbench.method", "abc", "builtins"):
@@ -48,7 +54,12 @@ def code_digest(method: type) -> str:
             _read(*place, _classes.get(base, {}), sources)
         else:
             sources[base] = _live(base, base.__module__, set())
-    return digest(list(sources.values()))
+    return _SCHEME + digest(list(sources.values()))
+
+
+def is_comparable(recorded: str) -> bool:
+    """Whether a run's `method_code` was hashed as now, so that a difference means an edit."""
+    return recorded.startswith(_SCHEME)
 
 
 def _place(cls: type) -> tuple[Path, Path, Path] | None:
@@ -68,34 +79,55 @@ def _read(
 ) -> None:
     if path in sources:
         return
-    tree = ast.parse(texts.get(path) or path.read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [statement for statement in body if not _is_docstring(statement)]
-    sources[path] = ast.unparse(tree)
+    tree = parse(texts.get(path) or path.read_bytes())
+    packages = [folder for folder in path.parents if folder.is_relative_to(scope)]
+    folders = [*packages, Path.cwd()] if scope == root else packages or [root]
+    sources[path] = tree_digest(tree), data_digests(tree, path, folders)
+    for package in packages:
+        if (file := package / "__init__.py").is_file() and package != root:
+            sources[package] = _side_effects(parse(texts.get(file) or file.read_bytes()))
     for name in _imports(tree, path, root):
-        for file in (name.with_suffix(".py"), name / "__init__.py"):
-            # In a checkout, the harness itself lies beside a method's file.
-            if file.is_relative_to(scope) and file.is_file() and not _is_harness(file):
-                _read(file, root, scope, texts, sources)
+        # In a checkout, the harness itself lies beside a method's file.
+        if (found := _file_of(name)) and found.is_relative_to(scope) and not _is_harness(found):
+            _read(found, root, scope, texts, sources)
+
+
+def _side_effects(package: ast.Module) -> list[str]:
+    """What an `__init__` does to all its modules. What it defines counts only if imported."""
+    definitions = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.AnnAssign
+    return [
+        tree_digest(statement)
+        for statement in package.body
+        if not isinstance(statement, definitions)
+        if not isinstance(getattr(statement, "targets", [None])[0], ast.Name)
+    ]
 
 
 def _is_harness(file: Path) -> bool:
     return file.is_relative_to(Path(__file__).parent)
 
 
-def _is_docstring(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+def _file_of(module: Path) -> Path | None:
+    return next(filter(Path.is_file, (module / "__init__.py", Path(f"{module}.py"))), None)
 
 
 def _imports(tree: ast.Module, path: Path, root: Path) -> Iterator[Path]:
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (root.joinpath(*alias.name.split(".")) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            start = path.parents[node.level - 1] if node.level else root
-            module = start.joinpath(*(node.module or "").split("."))
-            yield from (module, *(module / alias.name for alias in node.names))
+        match node:
+            case ast.Import(aliases):
+                yield from (root.joinpath(*alias.name.split(".")) for alias in aliases)
+            case ast.ImportFrom(name, aliases, level):
+                start = path.parents[level - 1] if level else root
+                module = start.joinpath(*(name or "").split("."))
+                # `from package import module` takes nothing from the package's `__init__`.
+                yield from (
+                    module / x.name if _file_of(module / x.name) else module for x in aliases
+                )
+            case ast.Call(
+                ast.Name("import_module") | ast.Attribute(_, "import_module"),
+                [ast.Constant(str(name))],
+            ):
+                yield root.joinpath(*name.split("."))
 
 
 def _live(value: Any, notebook: str, seen: set[int]) -> object:
@@ -104,7 +136,9 @@ def _live(value: Any, notebook: str, seen: set[int]) -> object:
     def each(values: Any) -> list[object]:
         return [_live(item, notebook, seen) for item in values]
 
-    if value is None or isinstance(value, bool | int | float | str | bytes):
+    if isinstance(value, str | Path):
+        return [ascii(str(value)), _data_in_notebook(ast.Constant(str(value)))]
+    if value is None or isinstance(value, bool | int | float | bytes):
         return repr(value)
     if id(value) in seen:
         return None
@@ -122,8 +156,9 @@ def _live(value: Any, notebook: str, seen: set[int]) -> object:
     seen.add(id(value))
     if inspect.isfunction(value):
         scope = value.__globals__ | dict(inspect.getclosurevars(value).nonlocals)
-        used = [scope[name] for name in _names(value.__code__) if name in scope]
-        return each([value.__code__, value.__defaults__, value.__kwdefaults__, *used])
+        used = [scope[name] for name in sorted({*_names(value.__code__)}) if name in scope]
+        code = _from_its_cell(value.__code__) or each([value.__code__])
+        return [code, *each([value.__defaults__, value.__kwdefaults__, *used])]
     members = vars(value) if isinstance(value, type) else {}
     own = {
         name: member
@@ -131,6 +166,21 @@ def _live(value: Any, notebook: str, seen: set[int]) -> object:
         if inspect.isfunction(member) or not name.startswith("__")
     }
     return _live(own, notebook, seen)
+
+
+def _from_its_cell(code: CodeType) -> object:
+    """Bytecode differs between versions of Python, so it serves only where no text was kept."""
+    if code.co_filename == "<string>":  # The name of any text that is given to `exec`.
+        return None
+    try:
+        tree = parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):
+        return None
+    return tree_digest(tree), _data_in_notebook(tree)
+
+
+def _data_in_notebook(tree: ast.AST) -> list[object]:
+    return data_digests(tree, Path.cwd() / "notebook", [Path.cwd()])
 
 
 def _names(code: CodeType) -> Iterator[str]:
