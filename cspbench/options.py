@@ -1,7 +1,7 @@
 """Resolves a method's options: its defaults, then the recipe's, then the user's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -52,6 +52,19 @@ def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
             level = level.setdefault(group, {})
         level[name] = value
     return nested
+
+
+def parse_assignments(texts: Iterable[str]) -> dict[str, object]:
+    return each_once("Option", map(parse_assignment, texts))
+
+
+def each_once(kind: str, pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """Like `dict`, which would keep the last of two values in silence."""
+    values: dict[str, object] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) != value:
+            raise UserError(f"{kind} {key} is given as {values[key]!r} and {value!r}. Give one.")
+    return values
 
 
 def parse_assignment(text: str) -> tuple[str, object]:

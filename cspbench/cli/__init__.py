@@ -11,10 +11,12 @@ import typer
 
 from cspbench.cli import authoring, compare, data, leaderboard, listing, run, sweep, trained
 from cspbench.cli.console import say
+from cspbench.cli.flags import EachFlagOnce
 from cspbench.cli.score import score
 from cspbench.errors import RunError, UserError
 
 app = typer.Typer(
+    cls=EachFlagOnce,
     help="A benchmark harness for continual text-to-SQL parsing.",
     no_args_is_help=True,
     add_completion=False,

@@ -6,9 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from cspbench.cli import flags
 from cspbench.cli.console import out, say
 from cspbench.cli.listing import report_failures
-from cspbench.options import parse_assignment
+from cspbench.options import parse_assignments
 
 _MARKS = {True: ("ok", "green"), False: ("BROKEN", "bold red"), None: ("skipped", "yellow")}
 
@@ -31,17 +32,14 @@ def new_method(
 
 def check(
     method: Annotated[str, Argument(help="A name from `cspbench methods`, or a Python file.")],
-    assignments: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="An option from `cspbench methods METHOD`."),
-    ] = None,
+    assignments: flags.Assignments = None,
 ) -> None:
     """Test on a toy stream that a method keeps the protocol's rules. Downloads nothing."""
     from cspbench import testing
     from cspbench.report import terminal
 
     report_failures()
-    options = dict(map(parse_assignment, assignments or []))
+    options = parse_assignments(assignments or [])
     report = testing.check(method, options=options, new_process=True)
     for finding in report.findings:
         mark, style = _MARKS[finding.kept]

@@ -1,11 +1,13 @@
-"""The flags that `run` and `sweep` share."""
+"""The flags that commands share, and the rule that none is given twice."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperGroup
 
 from cspbench.config import Split
+from cspbench.errors import UserError
 from cspbench.stream import InputStyle
 
 Recipe = Annotated[
@@ -30,3 +32,22 @@ Device = Annotated[
     str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")
 ]
 Out = Annotated[Path, Option(help="Where run folders go.")]
+
+
+class EachFlagOnce(TyperGroup):
+    """Refuses `--seed 1 --seed 2` in every command. The parser would keep the last in silence."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        resolved = super().resolve_command(ctx, args)
+        command: Any
+        _, command, words = resolved
+        while isinstance(command, TyperGroup) and words:
+            command, words = command.get_command(ctx, words[0]), words[1:]
+        if command:
+            # A mistake of another kind is left to the real parse, which explains it.
+            trial = command.context_class(command, resilient_parsing=True)
+            *_, given = command.make_parser(trial).parse_args(list(words))
+            for flag in given:
+                if given.count(flag) > 1 and not flag.multiple:
+                    raise UserError(f"{'/'.join(flag.opts)} is given more than once. Give one.")
+        return resolved

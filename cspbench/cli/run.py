@@ -10,7 +10,7 @@ from cspbench.cli import console, flags
 from cspbench.cli.listing import report_failures
 from cspbench.config import Config
 from cspbench.errors import RunError, UserError
-from cspbench.options import parse_assignment
+from cspbench.options import parse_assignments
 
 
 def run(
@@ -46,7 +46,7 @@ def run(
         recipe=recipe,
         model=model,
         seed=seed,
-        options=dict(map(parse_assignment, assignments or [])),
+        options=parse_assignments(assignments or []),
         limit=limit,
         epochs=epochs,
         split=split,

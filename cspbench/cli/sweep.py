@@ -12,7 +12,7 @@ from cspbench.cli.console import say
 from cspbench.cli.listing import report_failures
 from cspbench.config import Config
 from cspbench.errors import RunError, UserError
-from cspbench.options import parse_assignment
+from cspbench.options import each_once, parse_assignments
 
 
 def sweep(
@@ -63,7 +63,7 @@ def sweep(
         "",
         recipe=recipe,
         model=model,
-        options=dict(map(parse_assignment, assignments or [])),
+        options=parse_assignments(assignments or []),
         limit=limit,
         epochs=epochs,
         split=split,
@@ -83,9 +83,8 @@ def sweep(
     if slurm:
         from cspbench.sweep.slurm import Slurm
 
-        parameters = {
-            key: value or True for key, _, value in (x.partition("=") for x in sbatch or ())
-        }
+        pairs = (text.partition("=") for text in sbatch or ())
+        parameters = each_once("--sbatch", ((key, value or True) for key, _, value in pairs))
         runner = cluster = Slurm(out.expanduser() / "logs", parameters, gpu=device != "cpu")
         if not wait:
             cluster.submit(to_do)

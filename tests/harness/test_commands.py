@@ -11,6 +11,7 @@ import pytest
 from cspbench.cli import progress
 from cspbench.plan import make_plan
 from cspbench.protocol import run
+from cspbench.reopening import Reopened
 from cspbench.store import find_run
 from cspbench.testing import TOY, toy_model
 
@@ -33,8 +34,13 @@ class Constant(Method):
 @pytest.fixture
 def constant(command, toy_flags):
     Path("constant.py").write_text(CONSTANT)
-    flags = [flag for flag in toy_flags if not flag.startswith("--set")]
-    return lambda *more: command("run", "constant.py", *flags, *more)
+
+    def run_with(*more):
+        replaced = ("--set", *(flag.partition("=")[0] for flag in more))
+        flags = [flag for flag in toy_flags if not flag.startswith(replaced)]
+        return command("run", "constant.py", *flags, *more)
+
+    return run_with
 
 
 def compared(command):
@@ -62,6 +68,10 @@ def test_a_run_prints_results_on_stdout_and_progress_on_stderr(constant):
         ("run apex --stream demo --set gamma=nan", "finite"),
         ("run apex --stream demo --set pet=prompt", "'lora' or 'adapter'"),
         ("run apex --stream demo --set gamma", "KEY=VALUE"),
+        ("run apex --stream demo --set gamma=1 --set gamma=2", "gamma is given as '1' and '2'"),
+        ("check apex --set gamma=1 --set gamma=2", "gamma is given as '1' and '2'"),
+        ("run apex --stream demo --seed 1 --seed=2", "--seed is given more than once"),
+        ("leaderboard add runs --board a --board b", "--board is given more than once"),
         ("run apex --stream demo --order 0,9", "tasks 0 to 3, and no task 9"),
         ("run apex --stream demo --order 1,1", "more than once"),
         ("run apex --stream demo --order a,b", "task numbers"),
@@ -97,6 +107,17 @@ def test_editing_a_method_starts_a_new_run_and_a_comment_does_not(constant):
     assert len(list(Path("runs").iterdir())) == 2
 
 
+def test_a_run_that_was_hashed_the_first_way_is_not_said_to_be_edited(constant):
+    constant("--order=0")
+    folder, reopened = find_run("runs"), Reopened("runs")
+    assert reopened.method(None).name == "constant" and not reopened.notes
+    folder.write_result(folder.result().model_copy(update={"method_code": "72e0c04db526aa36cee3"}))
+    reopened = Reopened("runs")
+    assert reopened.method(None).name == "constant"
+    (note,) = reopened.notes
+    assert "hashed code in another way" in note
+
+
 def test_a_method_file_that_does_not_load_is_the_users_mistake(constant):
     Path("constant.py").write_text("class Constant(Method:")
     shown = constant()
@@ -108,7 +129,7 @@ def test_runs_of_another_backend_version_rank_apart(constant, command, monkeypat
     monkeypatch.setattr("cspbench.backend.VERSION", 99)
     constant("--order=0")
     assert [row["group"] for row in compared(command)] == [0, 1]
-    assert "'backend': 99" in command("compare").out
+    assert "backend=99" in command("compare").out
 
 
 def test_a_rounded_model_is_recorded_under_its_origin(constant, command):
@@ -160,7 +181,8 @@ def test_ex_is_compared_over_the_databases_that_both_runs_had(toy, command):
 
 def test_a_full_size_run_on_a_cpu_forecasts_its_time(command, toy_flags, monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BEFORE_FORECAST", 0)
-    shown = command("run", "sft", *toy_flags, "--recipe=standard", "--epochs=1")
+    toy_flags[toy_flags.index("--recipe=quick")] = "--recipe=standard"
+    shown = command("run", "sft", *toy_flags, "--epochs=1")
     first_task = shown.err.partition("Step 2")[0]
     assert "the run will take roughly" in first_task and "--recipe quick" in first_task
 
