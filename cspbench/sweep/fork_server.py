@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -57,6 +58,7 @@ Process = Forked | subprocess.Popen[bytes]
 def serve() -> Launch | None:
     """Returns in each forked copy with the run that it is to make, and at the end with None."""
     runs: dict[str, Process] = {}
+    server = os.getpid()
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What a library prints is no reply.
     with suppress(BrokenPipeError), requests, replies:
@@ -68,6 +70,7 @@ def serve() -> Launch | None:
                 elif pid := os.fork():
                     runs[launch.log] = Forked(pid)
                 else:
+                    _die_with(server)
                     return launch
             ended = {log: status for log, run in runs.items() if (status := run.poll()) is not None}
             runs = {log: run for log, run in runs.items() if log not in ended}
@@ -113,12 +116,19 @@ def _start_afresh(launch: Launch) -> Process:
             stdout=log,
             stderr=log,
             env=os.environ | launch.environment,
+            preexec_fn=partial(_die_with, os.getpid()) if sys.platform == "linux" else None,
         )
+
+
+def _die_with(server: int) -> None:
+    """If the server is killed, nothing is left to deal with a run that ignores a gentler signal."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != server:  # It died before that call.
+        os._exit(1)
 
 
 def _become(launch: Launch) -> None:
     """Turns a forked copy into what `_start_afresh` would have started."""
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
     with Path(os.devnull).open() as nothing, Path(launch.log).open("ab") as log:
         for descriptor, file in enumerate((nothing, log, log)):
             os.dup2(file.fileno(), descriptor)

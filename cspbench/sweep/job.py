@@ -14,6 +14,20 @@ from cspbench.result import Result, Setup
 from cspbench.store import RunFolder
 
 State = Literal["waiting", "running", "done", "failed", "finished before", "on the leaderboard"]
+HELD = "Another process is already working on"
+"""How a run says that it could not have its folder."""
+CHANGED = "Its code or data changed during the sweep, so it became another run."
+
+
+def is_held(folder: RunFolder) -> bool:
+    """Whether another process is making this run, such as one of an earlier sweep."""
+    try:
+        if folder.path.is_dir():
+            with folder.locked():
+                pass
+    except (UserError, OSError) as error:  # Any other fault is for the run to report.
+        return HELD in str(error)
+    return False
 
 
 @dataclass(eq=False)
@@ -31,6 +45,10 @@ class Job:
     def is_open(self) -> bool:
         return self.state in ("waiting", "running")
 
+    @property
+    def is_complete(self) -> bool:
+        return self.result is not None and self.result.status == "complete"
+
     def refresh(self) -> None:
         with suppress(UserError):  # There is none yet, or the run itself will say what is wrong.
             self.result = self.folder.result()
@@ -38,7 +56,7 @@ class Job:
     def end(self) -> None:
         """Its process is gone, and its folder says how far it came."""
         self.refresh()
-        self.state = "done" if self.result and self.result.status == "complete" else "failed"
+        self.state = "done" if self.is_complete else "failed"
 
     @property
     def failure(self) -> str:

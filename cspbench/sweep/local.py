@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cspbench.config import Config
 from cspbench.errors import UserError
-from cspbench.sweep.job import Job, Runner
+from cspbench.sweep.job import CHANGED, HELD, Job, Runner, is_held
 from cspbench.sweep.launcher import Launch, Launcher
 
 IMPORTS_LOG = "imports.log"
@@ -37,13 +37,16 @@ class Local(Runner):
         for log, status in self._launcher.ended().items():
             job, slot = self._running.pop(log)
             self._free.append(slot)
-            job.end()
-            if status < 0:
-                with Path(log).open("a") as file:
-                    file.write(f"\nKilled by signal {-status}. Memory may have run out.\n")
+            _end(job, status, Path(log))
         for job in jobs:
             if job.state == "waiting" and self._free:
-                self._start(job, self._free.pop(0), self._launcher)
+                job.refresh()
+                if job.is_complete:
+                    job.state = "done"
+                elif is_held(job.folder):
+                    job.where = "another process has it"
+                else:
+                    self._start(job, self._free.pop(0), self._launcher)
 
     def close(self) -> None:
         if launcher := self._launcher:
@@ -81,6 +84,19 @@ def arguments(config: Config) -> list[str]:
     for key, value in config.options.items():
         words.append(f"--set={key}={value if isinstance(value, str) else json.dumps(value)}")
     return ["run", *words, "--", str(config.method)]
+
+
+def _end(job: Job, status: int, log: Path) -> None:
+    job.end()
+    if job.state == "done":
+        return
+    with log.open("a") as file:
+        if status < 0:
+            file.write(f"\nKilled by signal {-status}. Memory may have run out.\n")
+        elif status == 0:
+            file.write(f"{CHANGED}\n")
+        elif HELD in job.failure:  # Another process took it while this one was loading.
+            job.state, job.where = "waiting", ""
 
 
 def _logs(job: Job) -> Path:

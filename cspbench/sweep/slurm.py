@@ -3,12 +3,15 @@
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cspbench.config import Config
 from cspbench.errors import RunError, UserError
-from cspbench.sweep.job import Job, Runner
+from cspbench.store import RunFolder
+from cspbench.sweep.job import CHANGED, HELD, Job, Runner, is_held
+from cspbench.sweep.sbatch import check_one_line, executor_parameters
 
 try:
     import submitit
@@ -17,6 +20,7 @@ except ModuleNotFoundError:
     raise UserError("--slurm needs submitit. Run: pip install submitit") from None
 
 TIME_LIMITS_SURVIVED = 20
+SECONDS_BETWEEN_TRIES = 2
 
 
 class Slurm(Runner):
@@ -26,23 +30,20 @@ class Slurm(Runner):
         """`parameters` are sbatch's, by their long names."""
         if not shutil.which("sbatch"):
             raise UserError("--slurm needs sbatch, which is not on this machine's PATH.")
-        given = {key.lstrip("-").replace("_", "-"): value for key, value in parameters.items()}
-        names_gpus = any(key.startswith(("gres", "gpus")) for key in given)
-        defaults = {"time": 240} | ({"gres": "gpu:1"} if gpu and not names_gpus else {})
-        # submitit would read a % in the folder's name as a placeholder.
-        if "%" in str(logs.absolute()):
-            raise UserError(f"Slurm cannot keep logs in {logs}, which has a %. Give another --out.")
+        folder = str(logs.absolute())
+        check_one_line("The path of --out", folder)
+        if odd := set(folder) & set("%\\"):  # Both have a meaning in the names of Slurm's logs.
+            raise UserError(
+                f"Slurm cannot keep logs in {folder}, which has a {min(odd)}. Give another --out."
+            )
         self._executor = submitit.SlurmExecutor(logs, max_num_timeout=TIME_LIMITS_SURVIVED)
-        self._executor.update_parameters(
-            job_name="cspbench",
-            array_parallelism=int(str(given.pop("array-parallelism", 256))),
-            additional_parameters={"requeue": True} | defaults | given,
-        )
+        self._executor.update_parameters(**executor_parameters(parameters.items(), gpu=gpu))
         self._ids: dict[Job, str] = {}
 
     def submit(self, jobs: Sequence[Job]) -> None:
+        configs, folders = [job.config for job in jobs], [job.folder for job in jobs]
         try:
-            submitted = self._executor.map_array(_Resumable(), [job.config for job in jobs])
+            submitted = self._executor.map_array(_Resumable(), configs, folders)
         except FailedJobError as error:
             raise UserError(f"Slurm refused the jobs: {str(error).strip()}") from None
         for job, own in zip(jobs, submitted, strict=True):
@@ -69,15 +70,25 @@ class Slurm(Runner):
 
 
 class _Resumable:
-    def checkpoint(self, config: Config) -> DelayedSubmission:
+    def checkpoint(self, config: Config, folder: RunFolder) -> DelayedSubmission:
         """Having this gets a job queued again at its time limit. The run folder has the state."""
-        return DelayedSubmission(self, config)
+        return DelayedSubmission(self, config, folder)
 
-    def __call__(self, config: Config) -> None:
+    def __call__(self, config: Config, folder: RunFolder) -> None:
         from cspbench.cli.progress import Display
         from cspbench.protocol import run
 
-        try:
-            run(config, Display())
-        except (UserError, RunError) as error:
-            sys.exit(f"Error: {error}")
+        while True:
+            if is_held(folder):
+                print("Waiting for another process that has this run.", file=sys.stderr)
+            while is_held(folder):
+                time.sleep(SECONDS_BETWEEN_TRIES)
+            try:
+                made = run(config, Display()).folder
+            except (UserError, RunError) as error:
+                if HELD not in str(error):
+                    sys.exit(f"Error: {error}")
+            else:
+                if made != folder:
+                    sys.exit(f"{CHANGED} It is in {made.path}")
+                return

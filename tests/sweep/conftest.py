@@ -21,12 +21,16 @@ class Probe(Method):
         sizes: list[int] = []
         fail: bool = False
         die: bool = False
+        deaf: bool = False
 
     def learn(self, task):
         with Path("learned").open("a") as log:
             print(task.position, os.environ.get("CUDA_VISIBLE_DEVICES"), file=log)
         shared = os.environ.get("CSPBENCH_SHARED_DEVICE")
-        seen = {"pid": os.getpid(), "preloaded": PRELOADED, "shared": shared}
+        seen = {"pid": os.getpid(), "server": os.getppid()}
+        seen |= {"preloaded": PRELOADED, "shared": shared}
+        if self.options.deaf:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         with Path("processes").open("a") as log:
             print(json.dumps(seen), file=log)
         if self.options.die:

@@ -4,12 +4,15 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 from cspbench import Config, leaderboard
 from cspbench.plugins import installed
+from cspbench.protocol import run
 from cspbench.sweep import Grid, Local, plan_jobs, run_jobs
 from cspbench.testing import TOY, toy_model
 
@@ -50,10 +53,14 @@ def test_the_plan_is_the_product_and_is_the_same_each_time(command):
         ("--gpus=99", "no device 'cuda:99'"),
         ("--gpus=0 --slurm", "--sbatch"),
         ("--no-wait", "--slurm"),
+        ("--seeds=0 --seeds=1", "--seeds is given more than once"),
+        ("--set=backbone.lr=1 --set=backbone.lr=2", "given as '1' and '2'"),
+        ("--slurm --sbatch=mem=1G --sbatch=mem=2G", "mem is given as '1G' and '2G'"),
     ],
 )
 def test_a_mistake_is_found_before_any_run(command, flags, message):
-    shown = command("sweep", "--methods=sft", "--streams=demo", *flags.split())
+    methods = [] if "--methods" in flags else ["--methods=sft"]
+    shown = command("sweep", *methods, "--streams=demo", *flags.split())
     assert shown.status == 2 and message in shown.err
     assert not Path("runs").exists()
 
@@ -67,7 +74,7 @@ def test_a_failure_stops_no_other_and_a_repeat_resumes_it(command, sweep_flags, 
     assert "broken on purpose" in first.err and "1 done" in first.out
     assert {process["shared"] for process in processes()} == {"1"}
     # One fine-tune, and the pretrained model's answers to the second task.
-    assert len(list(home.glob("cache/work/*.safetensors"))) == 2
+    assert len(list(home.glob("cache/work/*/work.safetensors"))) == 2
 
     Path("mended").touch()
     Path("learned").unlink()
@@ -94,7 +101,7 @@ def test_missing_skips_what_the_leaderboard_has(command, sweep_flags, monkeypatc
     monkeypatch.setattr(leaderboard, "installed_board", lambda: Path("leaderboard"))
     command("run", "sft", "--stream=toy", *sweep_flags[2:], "--out=elsewhere")
     assert command("leaderboard", "add", "elsewhere").status == 0
-    plan = ["sweep", "--methods=sft", "--seeds=0,1", *sweep_flags, "--streams=toy", "--dry-run"]
+    plan = ["sweep", "--methods=sft", "--seeds=0,1", *sweep_flags[2:], "--streams=toy", "--dry-run"]
     assert "1 on the leaderboard, 1 waiting" in command(*plan, "--missing").out
     assert "2 waiting" in command(*plan).out
 
@@ -104,6 +111,7 @@ def test_missing_takes_a_rounded_copy_for_its_checkpoint(command, sweep_flags, m
     shutil.copytree(toy_model(), "copy")
     origin = Path("copy/origin.json")
     origin.write_text('{"name": "lab/t5", "rounded_to": "bfloat16"}')
+    sweep_flags.remove(f"--model={toy_model()}")
     command("run", "sft", "--stream", *sweep_flags[1:], "--model=copy", "--out=board")
 
     def plan(model):
@@ -124,12 +132,16 @@ def test_runs_share_their_imports_but_not_a_process(command, sweep_flags):
     assert first["preloaded"] and second["preloaded"] and first["pid"] != second["pid"]
 
 
-def test_runs_import_for_themselves_when_preloading_fails(command, sweep_flags, monkeypatch):
+def fail_to_preload(monkeypatch):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(
         "import sys\nif 'fork_server' in sys.orig_argv[-1]:\n    sys.modules['torch'] = None"
     )
     monkeypatch.setenv("PYTHONPATH", "site", prepend=os.pathsep)
+
+
+def test_runs_import_for_themselves_when_preloading_fails(command, sweep_flags, monkeypatch):
+    fail_to_preload(monkeypatch)
     assert command("sweep", "--methods=probe.py", "--orders=0", *sweep_flags).status == 0
     assert not processes()[0]["preloaded"]
     assert "imports its own libraries" in Path("runs/logs/imports.log").read_text()
@@ -167,3 +179,59 @@ def test_no_run_outlives_its_sweep(sweep_flags, wait_for, name):
     wait_for(lambda: not Path(f"/proc/{processes()[0]['pid']}").exists())
     (log,) = Path("runs/logs").glob("probe*")
     wait_for(lambda: "resumes from the last finished task" in log.read_text())
+
+
+def is_alive(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux ties a process to its parent")
+@pytest.mark.parametrize(
+    ("victim", "forks"), [("sweep", True), ("server", True), ("server", False)]
+)
+def test_a_sweep_that_is_repeated_after_a_kill_finishes_the_run(
+    command, sweep_flags, wait_for, monkeypatch, victim, forks
+):
+    if not forks:
+        fail_to_preload(monkeypatch)
+    Path("hold").touch()
+    words = ["sweep", "--methods=probe.py:deaf=true", "--orders=0-1", *sweep_flags]
+    with subprocess.Popen([sys.executable, "-m", "cspbench", *words]) as sweep:
+        wait_for(lambda: Path("learned").exists() and len(learned()) == 2)
+        first = processes()[0]
+        os.kill(sweep.pid if victim == "sweep" else first["server"], signal.SIGKILL)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: (wait_for(lambda: not is_alive(first["pid"])), Path("hold").unlink()))
+        shown = command(*words)
+    assert shown.status == 0 and "1 done" in shown.out
+    assert not is_alive(first["pid"]) and processes()[-1]["pid"] != first["pid"]
+
+
+def test_a_run_that_another_process_holds_is_waited_for(toy, sweep_flags, wait_for):
+    common = toy("sft", epochs=1, limit=3)
+    early, late = jobs = plan_jobs(Grid(["probe.py"], [sweep_flags[1]], ["0"], [0, 1]), common)
+
+    def poll_until(condition):
+        wait_for(lambda: runner.poll([job for job in jobs if job.is_open]) or condition())
+
+    with closing(Local()) as runner:
+        with ExitStack() as locks:
+            locks.enter_context(early.folder.locked())
+            runner.poll(jobs)
+            assert (early.state, late.state) == ("waiting", "running")
+            locks.enter_context(late.folder.locked())  # Its run is still loading.
+            poll_until(lambda: late.state != "running")
+            assert {(x.state, x.where) for x in jobs} == {("waiting", "another process has it")}
+        run(early.config)
+        poll_until(lambda: not late.is_open)
+    assert [job.state for job in jobs] == ["done"] * 2 and early.log is None
+
+
+def test_a_method_that_is_edited_during_a_sweep_is_named_as_the_cause(toy, sweep_flags):
+    (job,) = plan_jobs(Grid(["probe.py"], [sweep_flags[1]], ["0"]), toy("sft", epochs=1, limit=3))
+    Path("probe.py").write_text(Path("probe.py").read_text() + "EDITED = True")
+    run_jobs([job], Local())
+    assert job.state == "failed" and "changed during the sweep" in job.failure

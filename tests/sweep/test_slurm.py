@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from cspbench.sweep import Grid, plan_jobs, run_jobs
+from cspbench.sweep.sbatch import executor_parameters
 from cspbench.sweep.slurm import Slurm
 
 CONFIGURATION = """
@@ -26,7 +29,8 @@ CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 PreemptType=preempt/partition_prio
@@ -39,7 +43,7 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 SlurmctldLogFile={folder}/slurmctld.log
 SlurmdLogFile={folder}/slurmd.log
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=65536
 PartitionName=low Nodes={host} Default=YES PriorityTier=1
 PartitionName=urgent Nodes={host} PriorityTier=2
 """
@@ -101,3 +105,52 @@ def test_a_preempted_job_resumes_and_a_failed_one_is_reported(
     assert preempted.result().endswith("_0")
     assert shown.status == 1 and "1 done, 1 failed" in shown.out and "on purpose" in shown.err
     assert sorted(positions()) == ["0", "0", "1", "1", "1"]
+
+
+def test_a_job_asks_for_resources_and_waits_for_a_run_that_is_held(
+    cluster, toy, sweep_flags, wait_for
+):
+    (job,) = plan_jobs(Grid(["probe.py"], [sweep_flags[1]], ["0"]), toy("sft", epochs=1, limit=3))
+    runner = Slurm(Path("it's; a $(folder)"), {"time": "1-02:30", "job-name": "mine"}, gpu=False)
+    with job.folder.locked():
+        runner.submit([job])
+        assert slurm("squeue", "--noheader", "--format=%j %l %c %m") == "mine 1-02:30:00 4 32G"
+        (submitted,) = job.log.parent.glob("*_submitted.pkl")
+        assert pickle.loads(submitted.read_bytes())._timeout_min == 26 * 60 + 30
+        wait_for(lambda: job.log.exists() and "Waiting" in job.log.read_text())
+    run_jobs([job], runner)
+    assert job.state == "done"
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--out=a\ntouch ran\n#", "line break"),
+        ("--sbatch=comment=a\ntouch ran\n#", "line break"),
+        ("--sbatch=hold\ntouch ran\n#", "long name"),
+        ("--out=100%", "has a %"),
+        ("--sbatch=time=soon", "takes minutes"),
+        ("--sbatch=ntasks=2", "cannot set ntasks"),
+        ("--sbatch=array=0-9", "cannot set array"),
+        ("--sbatch=array-parallelism=all", "number of jobs"),
+    ],
+)
+def test_what_would_break_the_script_is_refused(command, monkeypatch, flag, message):
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(Slurm, "submit", lambda *_: pytest.fail("It was submitted."))
+    shown = command("sweep", "--methods=sft", "--streams=demo", "--slurm", flag)
+    assert shown.status == 2 and message in shown.err
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"),
+    [("90", 90), ("9:01", 10), ("2:30:00", 150), ("1-2", 1560), ("0-0:5", 5), ("UNLIMITED", 0)],
+)
+def test_a_time_is_read_as_sbatch_reads_it(time, minutes):
+    assert executor_parameters([("time", time)], gpu=True)["time"] == minutes
+
+
+def test_a_resource_that_the_user_names_has_no_default():
+    given = {"mem_per_gpu": "8G", "cpus_per_gpu": "2", "gpus": "1"}
+    asked = executor_parameters(given.items(), gpu=True)["additional_parameters"]
+    assert asked == given | {"job_name": "cspbench", "requeue": True}

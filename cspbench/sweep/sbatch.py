@@ -1,0 +1,71 @@
+"""Turns a user's sbatch options into submitit's parameters."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from cspbench.errors import UserError
+from cspbench.options import each_once
+
+_TAKEN = {"array", "signal", "wrap"}
+"""The sweep needs its own."""
+_COPIES = ("nodes", "ntasks")
+"""Slurm would start that many copies of each run."""
+
+
+def executor_parameters(options: Iterable[tuple[str, object]], *, gpu: bool) -> dict[str, Any]:
+    given = each_once("--sbatch", ((_name(key), value) for key, value in options))
+    for key, value in given.items():
+        check_one_line(f"--sbatch {key}", str(value))
+        if key in _TAKEN or (key.startswith(_COPIES) and str(value) != "1"):
+            raise UserError(f"--sbatch cannot set {key}: a sweep is an array of single processes.")
+
+    def names(*starts: str) -> bool:
+        return any(key.startswith(starts) for key in given)
+
+    if gpu and not names("gres", "gpus"):
+        given["gres"] = "gpu:1"
+    if not names("mem-per-", "exclusive"):
+        given.setdefault("mem", "32G")
+    if not names("cpus-per-gpu", "exclusive"):
+        given.setdefault("cpus-per-task", 4)
+    at_once = str(given.pop("array-parallelism", 256))
+    if not re.fullmatch(r"[1-9][0-9]*", at_once):
+        raise UserError(f"--sbatch array-parallelism takes a number of jobs, not {at_once!r}.")
+    cpus = given.get("cpus-per-task")
+    return {
+        # Its own parameter, by which it tells a time limit from pre-emption.
+        "time": _minutes(str(given.pop("time", 240))),
+        "array_parallelism": int(at_once),
+        # Slurm 22.05 does not hand this on from sbatch to srun.
+        "srun_args": [f"--cpus-per-task={cpus}"] if cpus else [],
+        # Spelled as submitit's defaults are, so as to replace them.
+        "additional_parameters": {"job_name": "cspbench", "requeue": True}
+        | {key.replace("-", "_"): value for key, value in given.items()},
+    }
+
+
+def check_one_line(what: str, text: str) -> None:
+    """It goes into a comment of a shell script, and a second line would be run."""
+    if not text.isprintable():
+        raise UserError(f"{what} has a line break or another control character: {text!r}.")
+
+
+def _name(key: str) -> str:
+    name = key.lstrip("-").replace("_", "-")
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+        raise UserError(f"--sbatch takes the long name of an option, such as time, not {key!r}.")
+    return name
+
+
+def _minutes(time: str) -> int:
+    """Reads each of sbatch's forms. To Slurm, 0 is no limit."""
+    if time.lower() in ("unlimited", "infinite"):
+        return 0
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+        raise UserError(f"--sbatch time takes minutes, H:M:S or DAYS-H:M:S, not {time!r}.")
+    days, clock = found[1], list(map(int, found[2].split(":")))
+    units = (3600, 60, 1) if days or len(clock) == 3 else (60, 1)
+    seconds = sum(count * unit for count, unit in zip(clock, units, strict=False))
+    return int(days or 0) * 24 * 60 + math.ceil(seconds / 60)
