@@ -12,6 +12,16 @@ from cspbench_methods.vectors import cosines, kmeans
 AXES = list(torch.eye(5))
 
 
+def test_it_learns_and_keeps_each_task_at_its_defaults(toy_result):
+    apex = toy_result("apex")
+    first, second, third = apex.matrix["ex"]
+    # The backbone is frozen after the first task, so what the others gain is the experts' work.
+    gains = second[1] - first[1], third[2] - second[2]
+    assert first[0] > 60 and min(gains) > 10 and sum(gains) > 50
+    assert [rates.right_task for rates in apex.routing] == [100] * 3
+    assert apex.metrics["ex"].bwt > -10
+
+
 def test_it_routes_to_the_right_task_and_forgets_less_than_sft(toy_result):
     # Like sft, with no warm-up: the toy model is too small to hold that SQL as well.
     apex = toy_result("apex", options={"routing": "select", "warmup": "none"})

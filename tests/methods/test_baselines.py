@@ -1,5 +1,6 @@
 """Each baseline does what it claims."""
 
+import copy
 from collections import Counter
 from dataclasses import replace
 
@@ -67,7 +68,18 @@ def test_emar_adds_one_step_on_all_memories(toy_steps):
     assert emar.steps(["a"]) == [["a", first, second], [first, second, third]]
 
 
-def test_ewc_forgets_less_than_sft(toy_result):
+def test_ewc_at_its_default_holds_the_weights_that_matter(toy_steps):
+    def drift(**options):
+        steps = toy_steps("ewc", order=[0, 1], options=options)
+        first = copy.deepcopy(next(steps).state)
+        weights = next(steps).backend.parameters()
+        return sum((first.fisher[x] * (weights[x] - first.anchor[x]) ** 2).sum() for x in weights)
+
+    assert drift() < drift(strength=0) / 3
+
+
+def test_a_strong_ewc_forgets_less_than_sft(toy_result):
+    # The default does not: on tasks that contradict each other, it forgets as much as sft.
     ewc = toy_result("ewc", options={"strength": 100})
     assert ewc.metrics["ex"].bwt > toy_result("sft").metrics["ex"].bwt + 30
     assert ewc.cost.stored_examples == 0

@@ -3,7 +3,7 @@
 import pytest
 
 from cspbench.observer import Observer
-from cspbench.options import resolve
+from cspbench.options import flatten, resolve
 from cspbench.protocol import run
 from cspbench.recipes import RECIPES
 from cspbench.testing import check
@@ -56,6 +56,10 @@ def test_it_keeps_the_rules(toy, name):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_its_three_recipes_are_valid_and_distinct(name):
-    assert METHODS[name].recipes.keys() <= RECIPES.keys()
-    assert len({resolve(METHODS[name], recipe, {}) for recipe in RECIPES}) == 3
+def test_its_own_recipes_take_effect_and_quick_is_the_shortest(name):
+    method = METHODS[name]
+    resolved = {recipe: flatten(resolve(method, recipe, {})) for recipe in RECIPES}
+    for recipe, own in method.recipes.items():
+        assert {key: resolved[recipe][key] for key in own} == own
+    for key in (key for key in resolved["quick"] if key.endswith((".epochs", "_epochs"))):
+        assert resolved["quick"][key] == min(values[key] for values in resolved.values()), key
