@@ -2,19 +2,22 @@
 
 import json
 import sqlite3
+import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from cspbench import wikisql
+from cspbench import sqlite, wikisql
 from cspbench.database import Database, ForeignKey, Table
 from cspbench.errors import UserError
-from cspbench.files import digest, home, replacing
+from cspbench.files import digest, file_digest, home, replacing
 from cspbench.rows import read_text
 
 DATA_FORMAT = 1
 MANIFEST = "source.json"
+SQLITE_HEADER = 100
+"""Bytes that name the version of SQLite, and so differ between two imports of one archive."""
 # Spider's type names, each with the words that give it away in a declared SQLite type.
 _TYPE_WORDS = {
     "text": ("char", "text", "clob"),
@@ -58,10 +61,26 @@ def read_database(path: Path) -> Database:
 @contextmanager
 def open_read_only(path: Path) -> Iterator[sqlite3.Connection]:
     try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
+        with closing(sqlite.connect_read_only(path)) as connection:
+            connection.execute("SELECT count(*) FROM sqlite_master").fetchall()
             yield connection
     except sqlite3.Error as error:
-        raise UserError(f"{path} cannot be read as a SQLite database: {error}.") from None
+        raise UserError(sqlite.why_unreadable(path, error)) from None
+
+
+def copy_database(path: Path, target: Path) -> None:
+    """Unlike a plain copy, it has the rows that are still in a write-ahead log."""
+    with open_read_only(path) as original:
+        sqlite.save(original, target)
+
+
+def database_digest(path: Path) -> str:
+    """Of what is committed, and the same before and after a log is folded into the file."""
+    if not sqlite.has_log(path):
+        return file_digest(path, start=SQLITE_HEADER)[:16]
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_database(path, whole := Path(scratch, path.name))
+        return database_digest(whole)
 
 
 def database_file(folder: Path, database_id: str) -> Path:
@@ -177,8 +196,11 @@ def database_from_script(name: str, script: str) -> Database:
     """The database that an SQL script makes. Its file is built on first use, in the cache."""
     path = home() / "cache" / "databases" / digest(script) / f"{name}.sqlite"
     if not path.exists():
-        # Built in memory, so a crash leaves no journal and a full disk is a plain OSError.
-        with closing(sqlite3.connect(":memory:")) as connection, replacing(path) as draft:
-            connection.executescript(script)
-            draft.write_bytes(connection.serialize())
+        # Built in memory, so that a crash leaves no journal.
+        with closing(sqlite.new_database()) as connection, replacing(path) as draft:
+            try:
+                connection.executescript(script)
+            except sqlite3.Error as error:
+                raise UserError(f"The script of the database {name} fails: {error}.") from None
+            sqlite.save(connection, draft)
     return read_database(path)

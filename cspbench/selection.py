@@ -4,16 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from cspbench.catalog import database_digest
 from cspbench.config import Split
 from cspbench.database import Database
-from cspbench.files import digest, file_digest
+from cspbench.files import digest
 from cspbench.recipes import RECIPES, RowLimits
 from cspbench.stream import Example, InputStyle, Question, Splits
 
 Q = TypeVar("Q", bound=Question)
-
-SQLITE_HEADER = 100
-"""Bytes that name the version of SQLite, and so differ between two imports of one archive."""
 
 
 def row_limits(recipe: str, limit: int | None) -> RowLimits | None:
@@ -61,7 +59,7 @@ def fingerprint(tasks: Mapping[int, Splits]) -> str:
 
 def database_digests(tasks: Iterable[Splits]) -> dict[str, str]:
     return {
-        name: file_digest(database.path, start=SQLITE_HEADER)[:16]
+        name: database_digest(database.path)
         for name, database in sorted(databases_of(tasks).items())
         if database.path
     }

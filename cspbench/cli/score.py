@@ -1,6 +1,7 @@
 """`cspbench score`: judge a file of predictions."""
 
 import json
+import sqlite3
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -92,6 +93,7 @@ def _coverage(verdicts: Sequence["Verdict"], statuses: Counter["GoldStatus"]) ->
     return [
         f"\nem covers {total - unparsed} of {total} rows, and ex covers {executed}.",
         *(f"{cause}: {count}" for cause, count in counts.items() if count),
+        f"Queries ran on SQLite {sqlite3.sqlite_version}.",
     ]
 
 
@@ -101,6 +103,6 @@ def _write_rows(path: Path, pairs: Sequence["Pair"], verdicts: Sequence["Verdict
         with path.open("w", encoding="utf-8", newline="\n") as file:
             for (database, gold, prediction), verdict in zip(pairs, verdicts, strict=True):
                 row = {"db_id": database.id, "gold": gold, "pred": prediction, **vars(verdict)}
-                print(json.dumps(row), file=file)
+                print(json.dumps(row | {"sqlite": sqlite3.sqlite_version}), file=file)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None

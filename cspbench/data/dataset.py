@@ -1,18 +1,16 @@
 """The two ends of `cspbench data build`: a Spider-format data set in, and a stream folder out."""
 
 import json
-import sqlite3
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from cspbench.catalog import MANIFEST, database_file, imported_folder, open_read_only
+from cspbench.catalog import MANIFEST, copy_database, database_file, imported_folder
 from cspbench.data.folder import example_of, labelled_rows
 from cspbench.data.paths import DatabaseFiles, row_files
-from cspbench.errors import RunError, UserError
+from cspbench.errors import UserError
 from cspbench.stream import Example, Question, Splits
 
 
@@ -63,7 +61,7 @@ def write_folder(tasks: Sequence[Splits], folder: Path) -> None:
         used = {row.database.id: row.database.path for task in tasks for row in task.rows()}
         for database_id, path in used.items():
             if path:
-                _copy_database(path, database_file(draft / "database", database_id))
+                copy_database(path, database_file(draft / "database", database_id))
         if folder.exists():
             folder.rmdir()
         draft.rename(folder)
@@ -92,15 +90,3 @@ def _write_rows(rows: Sequence[Question], path: Path) -> None:
             if isinstance(row, Example):
                 record["query"] = row.sql
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
-
-
-def _copy_database(path: Path, target: Path) -> None:
-    """By SQLite's backup, since a plain copy would miss rows still in a write-ahead log."""
-    target.parent.mkdir(parents=True)
-    with open_read_only(path) as original, closing(sqlite3.connect(target)) as copy:
-        try:
-            copy.execute("PRAGMA synchronous = OFF")
-            original.backup(copy)
-            copy.execute("PRAGMA journal_mode = DELETE")
-        except sqlite3.Error as error:
-            raise RunError(f"Could not copy {path}: {error}.") from None

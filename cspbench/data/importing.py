@@ -10,11 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from cspbench.catalog import DATA_FORMAT, MANIFEST, data_home
+from cspbench.catalog import DATA_FORMAT, MANIFEST, copy_database, data_home
 from cspbench.data.archives import extract, is_archive
 from cspbench.data.paths import is_clutter
 from cspbench.data.source import Source
 from cspbench.errors import UserError
+from cspbench.sqlite import LOG_SUFFIXES, has_log
 
 Say = Callable[[str], None]
 _DEEPEST_TOP_FOLDER = 3
@@ -89,7 +90,8 @@ def import_path(path: Path, sources: Sequence[Source], scratch: Path, say: Say) 
 
 def _unpack(archive: Path, sources: Sequence[Source], scratch: Path) -> list[_Copy]:
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    extract(archive, [pattern for source in sources for pattern in source.patterns], folder)
+    patterns = [pattern for source in sources for pattern in source.patterns]
+    extract(archive, [x + suffix for x in patterns for suffix in ("", *LOG_SUFFIXES)], folder)
     return _find(folder, sources, archive)
 
 
@@ -130,9 +132,12 @@ def _install(copy: _Copy, scratch: Path) -> None:
     draft = scratch / "draft"
     # Files that were just unpacked are ours to move. The user's own are only read.
     take = shutil.move if copy.top.is_relative_to(scratch) else shutil.copyfile
-    for file in {file for pattern in copy.source.patterns for file in copy.files(pattern)}:
+    files = {file for pattern in copy.source.patterns for file in copy.files(pattern)}
+    # A log is folded into the copy of its database, and must not be applied to it again.
+    logs = {Path(f"{file}{end}") for file in files for end in (*LOG_SUFFIXES, "-shm")}
+    for file in files - logs:
         (draft / file).parent.mkdir(parents=True, exist_ok=True)
-        take(copy.top / file, draft / file)
+        (copy_database if has_log(copy.top / file) else take)(copy.top / file, draft / file)
     try:
         copy.source.prepare(draft)
     except UserError as error:

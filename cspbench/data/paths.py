@@ -1,12 +1,11 @@
 """Finds the files that matter in a folder that a person made."""
 
-import filecmp
 import re
 from collections import defaultdict
 from difflib import get_close_matches
 from pathlib import Path, PurePath
 
-from cspbench.catalog import read_database
+from cspbench.catalog import database_digest, read_database
 from cspbench.database import Database
 from cspbench.rows import Row
 
@@ -68,6 +67,6 @@ class DatabaseFiles:
             raise row.error(f"there is no {database_id}.sqlite under {self.folder}.{hint}")
         first, *others = self._files[database_id]
         for other in others:
-            if not filecmp.cmp(first, other, shallow=False):
+            if database_digest(first) != database_digest(other):
                 raise row.error(f"{database_id!r} could be {first} or {other}. Rename one.")
         return first

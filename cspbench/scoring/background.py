@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
@@ -91,25 +92,27 @@ class BackgroundScorer(Scorer):
 
 def score_all(attempts: Sequence[Attempt]) -> list[tuple[Verdict, GoldStatus]]:
     """Each attempt's verdict and the status of its gold, on several cores if there are many."""
+    by_gold: dict[Gold, list[Attempt]] = {}
+    for attempt in attempts:
+        by_gold.setdefault(attempt[:2], []).append(attempt)
+    # A gold's attempts stay together, so it runs once even if its result is too large to keep.
+    groups = list(by_gold.values())
     count = min(len(attempts) // ROWS_PER_PROCESS, _cores(), MAX_PROCESSES)
     if count < 2:
         with Scorer() as alone:
-            return [(alone.score(*x), alone.gold_status(*x[:2])) for x in attempts]
+            judged = {x: _judged(alone, *x) for x in chain.from_iterable(groups)}
+    else:
+        # Golds are dealt out like cards, so that a slow database is shared by all.
+        hands = [list(chain.from_iterable(groups[number::count])) for number in range(count)]
+        with ExitStack() as stack:
+            batches = [stack.enter_context(BackgroundScorer())._submit(_judged, x) for x in hands]
+            verdicts = chain.from_iterable(batch.result() for batch in batches)
+            judged = dict(zip(chain.from_iterable(hands), verdicts, strict=True))
+    return [judged[attempt] for attempt in attempts]
 
-    # Golds are dealt out like cards: each runs once, and a slow database is shared by all.
-    golds = list(dict.fromkeys(attempt[:2] for attempt in attempts))
-    owner = {gold: number % count for number, gold in enumerate(golds)}
-    with ExitStack() as stack:
-        scorers = [stack.enter_context(BackgroundScorer()) for _ in range(count)]
-        batches = []
-        for number, scorer in enumerate(scorers):
-            scorer.prepare(golds[number::count])
-            batches.append(scorer.submit(x for x in attempts if owner[x[:2]] == number))
-        verdicts = [iter(batch.result()) for batch in batches]
-        return [
-            (next(verdicts[owner[gold]]), scorers[owner[gold]].gold_status(*gold))
-            for gold in (attempt[:2] for attempt in attempts)
-        ]
+
+def _judged(scorer: Scorer, database: Database, gold: str, sql: str) -> tuple[Verdict, GoldStatus]:
+    return scorer.score(database, gold, sql), scorer.gold_status(database, gold)
 
 
 def _cores() -> int:

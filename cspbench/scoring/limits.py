@@ -6,12 +6,15 @@ MAX_CHARACTERS = 100_000
 MAX_NESTING = 50
 """SELECTs inside one another, or in one chain of set operators."""
 MAX_EXPRESSION_DEPTH = 200
+MAX_ARGUMENTS = 127
 MAX_PATTERN_BYTES = 1_000
 MAX_VALUE_BYTES = 1_000_000
 MAX_ROWS = 1_000_000
 MAX_RESULT_BYTES = 256_000_000
 MAX_SQLITE_BYTES = 512_000_000
 MAX_OPEN_DATABASES = 64
+MAX_KEPT_BYTES = 64_000_000
+"""Of gold's results, in one scorer."""
 
 
 class Effort(NamedTuple):
@@ -19,9 +22,11 @@ class Effort(NamedTuple):
     """Instructions of SQLite's virtual machine: the same however busy the computer is."""
     seconds: float
     """Processor time, which stops a query whose few steps are each slow."""
+    temporary_bytes: int = 256_000_000
+    """The size of the files in which SQLite sorts and keeps what its cache cannot hold."""
 
 
-GOLD_EFFORT = Effort(steps=1_000_000_000, seconds=30)
+GOLD_EFFORT = Effort(steps=1_000_000_000, seconds=30, temporary_bytes=2_000_000_000)
 PREDICTION_EFFORT = Effort(steps=100_000_000, seconds=5)
 GOLD_MULTIPLE = 10
 
@@ -31,4 +36,5 @@ def prediction_effort(gold: Effort) -> Effort:
     return Effort(
         max(PREDICTION_EFFORT.steps, GOLD_MULTIPLE * gold.steps),
         max(PREDICTION_EFFORT.seconds, GOLD_MULTIPLE * gold.seconds),
+        max(PREDICTION_EFFORT.temporary_bytes, GOLD_MULTIPLE * gold.temporary_bytes),
     )

@@ -16,12 +16,21 @@ from typing import Any
 from cspbench.errors import RunError
 from cspbench.scoring import limits
 from cspbench.scoring.limits import Effort
+from cspbench.scoring.outer_names import groups_or_sorts_by_outer_table
 from cspbench.scoring.sql_text import is_query
 
 Value = int | float | str | bytes | None
 Row = tuple[Value, ...]
 
-_WORKER = Path(__file__).with_name("worker.py")
+# Bare packages stand in for the real ones, whose imports take longer than most batches of queries.
+_PROGRAM = """
+import sys, types
+for name, folder in ("cspbench", sys.argv[2]), ("cspbench.scoring", sys.argv[3]):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [folder]
+from cspbench.scoring.worker import main
+main()
+"""
 _CAUSED_BY_A_QUERY = ("SIGPROF", "SIGSEGV")
 
 
@@ -29,6 +38,8 @@ _CAUSED_BY_A_QUERY = ("SIGPROF", "SIGSEGV")
 class Result:
     rows: list[Row]
     width: int
+    size: int
+    """Bytes of memory."""
     spent: Effort
 
 
@@ -42,15 +53,19 @@ class Sandbox:
         """The query's rows, or None if it is no query, fails, or passes a limit."""
         if len(sql) > limits.MAX_CHARACTERS or not is_query(sql):
             return None
+        if groups_or_sorts_by_outer_table(sql):
+            return None
         try:
-            answer = self._ask((str(path.absolute()), sql, *effort, max_rows))
+            answer = self._ask((str(path.absolute()), sql, tuple(effort), max_rows))
         except BaseException:  # After Ctrl-C, its late answer must not meet the next question.
             self.close()
             raise
         if answer is None:
             return None
-        rows, width, *spent = answer
-        return Result(rows, width, Effort(*spent))
+        if isinstance(answer, str):
+            raise RunError(answer)
+        rows, width, size, spent = answer
+        return Result(rows, width, size, Effort(*spent))
 
     def close(self) -> None:
         if worker := self._worker:
@@ -74,8 +89,9 @@ class Sandbox:
 
 def _start() -> subprocess.Popen[bytes]:
     sizes = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
+    here = Path(__file__).parent
     return subprocess.Popen(
-        [sys.executable, "-I", "-S", _WORKER, marshal.dumps(sizes).hex()],
+        [sys.executable, "-I", "-S", "-c", _PROGRAM, marshal.dumps(sizes).hex(), here.parent, here],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,  # Ctrl-C is for the parent to handle.

@@ -1,16 +1,19 @@
 """The four scores of a prediction."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Self
 
 from cspbench.database import Database
+from cspbench.errors import RunError
 from cspbench.scoring import limits, ties
 from cspbench.scoring.comparison import same_by_original_rules, same_rows
 from cspbench.scoring.dialects import Dialect, Reading, dialect_of
 from cspbench.scoring.exact_match import exact_match
 from cspbench.scoring.hardness import hardness
 from cspbench.scoring.sandbox import Result, Row, Sandbox
+from cspbench.scoring.shelf import Shelf
 
 SCORES = ("em", "ex", "em_paper", "ex_paper")
 VERSION = 1
@@ -31,10 +34,11 @@ class Verdict:
 
 
 class Scorer:
-    """Judges predictions. Each gold query is parsed and run once, so keep one for a whole run."""
+    """Judges predictions. It remembers what it learns of gold, so keep one for a whole run."""
 
     def __init__(self) -> None:
         self._sandbox = Sandbox()
+        self._answers: Shelf[_Gold, _Answer] = Shelf(limits.MAX_KEPT_BYTES)
         self._dialects: dict[Database, Dialect] = {}
         self._golds: dict[tuple[Database, str], _Gold] = {}
 
@@ -52,12 +56,7 @@ class Scorer:
 
     def gold_status(self, database: Database, gold: str) -> GoldStatus:
         """Whether gold returns rows, returns none, does not run, or has no database to run on."""
-        if database.path is None:
-            return "absent"
-        result = self._gold(database, gold).result
-        if result is None:
-            return "fails"
-        return "rows" if result.rows else "empty"
+        return self._gold(database, gold).status() if database.path else "absent"
 
     def execute(self, database: Database, sql: str) -> list[Row] | None:
         """A query's rows, or None if it does not run within a prediction's limits."""
@@ -69,25 +68,53 @@ class Scorer:
             return gold
         if database not in self._dialects:
             self._dialects[database] = dialect_of(database)
-        gold = _Gold(sql, database, self._dialects[database], self._sandbox)
+        gold = _Gold(sql, database, self._dialects[database], self._sandbox, self._answers)
         self._golds[database, sql] = gold
         return gold
+
+
+class _Answer:
+    """What gold returns."""
+
+    def __init__(self, sql: str, result: Result, run: Callable[[str], Result | None]) -> None:
+        self.result = result
+        self._sql, self._run = sql, run
+
+    def is_given_by(self, got: Result) -> bool:
+        wanted = self.result
+        return same_rows(wanted, got) and (
+            wanted.rows == got.rows or not self._ranks or same_rows(wanted, got, self._ranks)
+        )
+
+    @cached_property
+    def _ranks(self) -> list[int] | None:
+        return ties.ranks(self._sql, self.result, self._run)
 
 
 class _Gold:
     """One gold query, and all that has been worked out about it."""
 
-    def __init__(self, sql: str, database: Database, dialect: Dialect, sandbox: Sandbox) -> None:
+    def __init__(
+        self,
+        sql: str,
+        database: Database,
+        dialect: Dialect,
+        sandbox: Sandbox,
+        answers: Shelf["_Gold", _Answer],
+    ) -> None:
         self._path = database.path
         self._dialect = dialect
         self._sandbox = sandbox
+        self._answers = answers
+        self._status: GoldStatus | None = None
         self._reading = dialect.read(sql)
         self._hardness = hardness(query) if (query := self._reading.query) else None
         self._verdicts: dict[str, Verdict] = {}
 
-    @cached_property
-    def result(self) -> Result | None:
-        return self._run_trusted(self._reading.sql)
+    def status(self) -> GoldStatus:
+        if self._status is None:
+            self._answer()
+        return self._status or "fails"
 
     def judge(self, prediction: str) -> Verdict:
         if prediction not in self._verdicts:
@@ -110,28 +137,34 @@ class _Gold:
     def _execution_scores(self, predicted: Reading) -> tuple[bool | None, bool | None]:
         if self._path is None:
             return None, None
-        gold, wanted = self._reading, self.result
-        if wanted is None:
+        if (answer := self._answer()) is None:
             return None, False
+        gold, wanted = self._reading, answer.result
         got: Result | None = wanted
         if predicted.sql != gold.sql:
             effort = limits.prediction_effort(wanted.spent)
             got = self._sandbox.run(self._path, predicted.sql, effort, max_rows=len(wanted.rows))
         if got is None:
             return False, False
-        ex = same_rows(wanted, got) and self._in_order(wanted, got)
+        ex = answer.is_given_by(got)
         if gold.paper_query is None or predicted.paper_query is None:
             return ex, False
         return ex, same_by_original_rules(wanted, gold.paper_query, got, predicted.paper_query)
 
-    def _in_order(self, wanted: Result, got: Result) -> bool:
-        return wanted.rows == got.rows or not self._ranks or same_rows(wanted, got, self._ranks)
-
-    @cached_property
-    def _ranks(self) -> list[int] | None:
-        if self.result is None:
-            return None
-        return ties.ranks(self._reading.sql, self.result, self._run_trusted)
+    def _answer(self) -> _Answer | None:
+        """Gold runs again if its answer has had to make room for others."""
+        if (answer := self._answers.get(self)) or self._status == "fails":
+            return answer
+        sql = self._reading.sql
+        if result := self._run_trusted(sql):
+            self._status = "rows" if result.rows else "empty"
+            answer = _Answer(sql, result, self._run_trusted)
+            self._answers.put(self, answer, result.size)
+        elif self._status:
+            raise RunError(f"A gold query ran on {self._path} before, and now does not: {sql}")
+        else:
+            self._status = "fails"
+        return answer
 
     def _run_trusted(self, sql: str) -> Result | None:
         return self._sandbox.run(self._path, sql, limits.GOLD_EFFORT) if self._path else None

@@ -1,12 +1,13 @@
 """The process in which a `Sandbox` runs queries.
 
-It is run as a script and imports only the standard library, so that it starts at once. Its
-argument holds the sizes in limits.py.
+It imports little but the standard library, so that it starts at once.
 """
 
 import marshal
+import os
 import signal
 import sqlite3
+import stat
 import sys
 from contextlib import closing, suppress
 from functools import partial
@@ -14,7 +15,11 @@ from itertools import chain, islice
 from pathlib import Path
 from time import process_time
 
+from cspbench.errors import RunError
+from cspbench.sqlite import connect_read_only, why_unreadable
+
 STEPS_PER_CHECK = 1_000
+SECONDS_PER_DISK_CHECK = 0.01
 GRACE_SECONDS = 0.5
 """Time for SQLite to stop by itself, which saves starting a new process."""
 
@@ -24,10 +29,49 @@ READS = {
     sqlite3.SQLITE_FUNCTION,
     sqlite3.SQLITE_RECURSIVE,
 }
-# The first two load code; the others would make a verdict a matter of luck.
-FORBIDDEN_FUNCTIONS = {"load_extension", "fts3_tokenizer", "random", "randomblob"}
+FORBIDDEN_FUNCTIONS = {
+    # These load code.
+    *("load_extension", "fts3_tokenizer", "icu_load_collation"),
+    # These would make a verdict a matter of luck, or of how SQLite was built.
+    *("random", "randomblob", "regexp", "soundex", "sqlite_version", "sqlite_source_id"),
+    *("sqlite_compileoption_get", "sqlite_compileoption_used"),
+}
+NO_FAULT_OF_A_QUERY = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_READONLY,
+}
 
 Rows = list[tuple[object, ...]]
+Effort = tuple[int, float, int]
+
+
+class Meter:
+    """What one query has spent."""
+
+    def __init__(self, allowed: Effort) -> None:
+        self._most_steps, self._most_seconds, self._most_bytes = allowed
+        self._started = process_time()
+        self._steps = self._bytes = 0
+        self._next_disk_check = SECONDS_PER_DISK_CHECK
+
+    def spent(self) -> Effort:
+        return self._steps, process_time() - self._started, self._bytes
+
+    def should_stop(self) -> bool:
+        self._steps += STEPS_PER_CHECK
+        seconds = process_time() - self._started
+        if seconds > self._next_disk_check:
+            self._next_disk_check = seconds + SECONDS_PER_DISK_CHECK
+            self._bytes = max(self._bytes, temporary_bytes())
+        return (
+            self._steps > self._most_steps
+            or seconds > self._most_seconds
+            or self._bytes > self._most_bytes
+        )
 
 
 class Worker:
@@ -36,26 +80,27 @@ class Worker:
         self._connections: dict[str, sqlite3.Connection] = {}
 
     def answer(
-        self, path: str, sql: str, steps: int, seconds: float, max_rows: int
-    ) -> tuple[Rows, int, int, float] | None:
-        """The rows, their width, and the steps and seconds that they took."""
-        taken = 0
-
-        def should_stop() -> bool:
-            nonlocal taken
-            taken += STEPS_PER_CHECK
-            return taken > steps or process_time() - started > seconds
-
-        # MemoryError is SQLite's memory limit, and ValueError is text that is not Unicode.
-        with suppress(sqlite3.Error, MemoryError, ValueError):
+        self, path: str, sql: str, allowed: Effort, max_rows: int
+    ) -> tuple[Rows, int, int, Effort] | str | None:
+        """The rows, their width and size, and what they took. None if the query is at fault for
+        there being none, and a message if it is not."""
+        try:
             connection = self._connection(path)
-            started = process_time()
-            connection.set_progress_handler(should_stop, STEPS_PER_CHECK)
-            die_after(seconds + GRACE_SECONDS)
+            meter = Meter(allowed)
+            connection.set_progress_handler(meter.should_stop, STEPS_PER_CHECK)
+            die_after(allowed[1] + GRACE_SECONDS)
             with closing(connection.execute(sql)) as cursor:
-                if (rows := self._fetch(cursor, max_rows)) is not None:
-                    return rows, len(cursor.description), taken, process_time() - started
-        return None
+                found = self._fetch(cursor, max_rows)
+                return found and (*found, meter.spent())
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_FULL:
+                return "The disk for temporary files is full. Set SQLITE_TMPDIR to another."
+            return why_unreadable(Path(path), error) if code in NO_FAULT_OF_A_QUERY else None
+        except (MemoryError, ValueError):  # SQLite's memory limit, and text that is not Unicode.
+            return None
+        except RunError as error:
+            return str(error)
 
     def _connection(self, path: str) -> sqlite3.Connection:
         """The least recently used are closed."""
@@ -66,13 +111,9 @@ class Worker:
         return connection
 
     def _connect(self, name: str) -> sqlite3.Connection:
-        # Immutable, SQLite takes no locks and leaves no files, but would miss a write-ahead log.
-        path, sizes = Path(name).resolve(), self._sizes
-        immutable = not Path(f"{path}-wal").exists()
-        # A cached statement would carry its count of steps over to its next run.
-        connection = sqlite3.connect(
-            f"{path.as_uri()}?mode=ro&immutable={immutable:d}", uri=True, cached_statements=0
-        )
+        connection, sizes = connect_read_only(Path(name)), self._sizes
+        # Where files cannot be measured, the limit on memory stands in for theirs.
+        connection.execute(f"PRAGMA temp_store = {'MEMORY' if sys.platform == 'win32' else 'FILE'}")
         connection.execute(f"PRAGMA hard_heap_limit = {sizes['MAX_SQLITE_BYTES']}")
         # Read the schema now, so that no query is charged for it.
         connection.execute("SELECT count(*) FROM sqlite_master").fetchall()
@@ -80,27 +121,40 @@ class Worker:
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, sizes["MAX_VALUE_BYTES"])
         connection.setlimit(sqlite3.SQLITE_LIMIT_EXPR_DEPTH, sizes["MAX_EXPRESSION_DEPTH"])
+        connection.setlimit(sqlite3.SQLITE_LIMIT_FUNCTION_ARG, sizes["MAX_ARGUMENTS"])
         connection.setlimit(sqlite3.SQLITE_LIMIT_COMPOUND_SELECT, sizes["MAX_NESTING"])
         connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, sizes["MAX_PATTERN_BYTES"])
         connection.set_authorizer(authorise)
         return connection
 
-    def _fetch(self, cursor: sqlite3.Cursor, max_rows: int) -> Rows | None:
+    def _fetch(self, cursor: sqlite3.Cursor, max_rows: int) -> tuple[Rows, int, int] | None:
         rows: Rows = []
-        size, most = 0, self._sizes["MAX_RESULT_BYTES"]
+        width, size, most = len(cursor.description), 0, self._sizes["MAX_RESULT_BYTES"]
         # Batches are small enough that one alone cannot be far over the limit.
-        batch_rows = max(1, most // self._sizes["MAX_VALUE_BYTES"] // len(cursor.description))
+        batch_rows = max(1, most // self._sizes["MAX_VALUE_BYTES"] // width)
         while batch := list(islice(cursor, min(batch_rows, max_rows + 1))):
             rows += batch
             size += sum(map(sys.getsizeof, chain.from_iterable(batch)))
             if len(rows) > max_rows or size > most:
                 return None
-        return rows
+        return rows, width, size + len(rows) * sys.getsizeof((None,) * width)
 
 
 def authorise(action: int, _table: str | None, name: str | None, *_: str | None) -> int:
     forbidden = action == sqlite3.SQLITE_FUNCTION and name in FORBIDDEN_FUNCTIONS
     return sqlite3.SQLITE_OK if action in READS and not forbidden else sqlite3.SQLITE_DENY
+
+
+def temporary_bytes() -> int:
+    """SQLite unlinks a temporary file as it opens it, so only the descriptors tell its size."""
+    total = 0
+    with suppress(FileNotFoundError):  # Windows
+        for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+            with suppress(OSError):  # The listing's own is closed by now.
+                file = os.fstat(descriptor)
+                if descriptor > 2 and stat.S_ISREG(file.st_mode) and not file.st_nlink:
+                    total += file.st_size
+    return total
 
 
 def die_after(processor_seconds: float) -> None:
@@ -110,6 +164,7 @@ def die_after(processor_seconds: float) -> None:
 
 
 def main() -> None:
+    """Its argument holds the sizes in limits.py."""
     worker = Worker(marshal.loads(bytes.fromhex(sys.argv[1])))
     # Once the parent has gone, closing the pipe here keeps Python from complaining at exit.
     with suppress(EOFError, BrokenPipeError), sys.stdout:
@@ -119,7 +174,3 @@ def main() -> None:
             # Wrapped as bytes, since marshal reads a pipe one value at a time.
             marshal.dump(marshal.dumps(answer), sys.stdout.buffer)
             sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    main()

@@ -17,6 +17,7 @@ from cspbench import Database, Table, UserError
 from cspbench.catalog import database_file
 from cspbench.rows import Row, read_rows
 from cspbench.spelling import quoted
+from cspbench.sqlite import new_database, save
 from cspbench.wikisql import stored
 
 _KEPT = "tables.jsonl.gz"
@@ -40,14 +41,11 @@ def write_databases(schemas: Mapping[str, Database], source: Path, folder: Path)
             if not re.fullmatch(r"\w[\w-]*", table_id):
                 raise UserError(f"The WikiSQL table id {table_id!r} cannot name a file.")
             try:
-                content = _serialised(schemas[table_id].tables[0], rows)
+                _write_table(schemas[table_id].tables[0], rows, database_file(folder, table_id))
             except (sqlite3.Error, ValueError) as error:
                 raise UserError(
                     f"The WikiSQL table {table_id} does not fit its schema in the splits: {error}."
                 ) from None
-            path = database_file(folder, table_id)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
 
 
 def _rows_of(table: Row) -> list[Any]:
@@ -57,7 +55,7 @@ def _rows_of(table: Row) -> list[Any]:
     return rows
 
 
-def _serialised(table: Table, rows: Sequence[Sequence[Any]]) -> bytes:
+def _write_table(table: Table, rows: Sequence[Sequence[Any]], path: Path) -> None:
     """Built in memory, since committing thousands of files to disk one by one is slow."""
     columns = ", ".join(
         f"{quoted(column)} {'REAL' if kind == 'number' else 'TEXT'}"
@@ -65,9 +63,7 @@ def _serialised(table: Table, rows: Sequence[Sequence[Any]]) -> bytes:
     )
     cells = [[stored(*cell) for cell in zip(row, table.types, strict=True)] for row in rows]
     slots = ", ".join("?" * len(table.columns))
-    with closing(sqlite3.connect(":memory:")) as connection:
-        connection.execute("PRAGMA page_size = 1024")
+    with closing(new_database(page_size=1024)) as connection:
         connection.execute(f"CREATE TABLE {quoted(table.name)} ({columns})")
         connection.executemany(f"INSERT INTO {quoted(table.name)} VALUES ({slots})", cells)
-        connection.commit()
-        return connection.serialize()
+        save(connection, path)

@@ -7,6 +7,8 @@ import sys
 import tarfile
 import zipfile
 from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from cspbench.cli import main
@@ -30,9 +32,10 @@ def cspbench(*arguments):
 
 
 def sqlite_bytes(script=SHED):
-    with closing(sqlite3.connect(":memory:")) as connection:
-        connection.executescript(script)
-        return connection.serialize()
+    with TemporaryDirectory() as folder:
+        with closing(sqlite3.connect(path := Path(folder, "file"))) as connection:
+            connection.executescript(f"PRAGMA synchronous = OFF; {script}")
+        return path.read_bytes()
 
 
 def lines(*rows):

@@ -1,7 +1,7 @@
 import pytest
 
 from cspbench import ForeignKey, UserError
-from cspbench.catalog import read_database, read_tables
+from cspbench.catalog import database_from_script, read_database, read_tables
 from data.copies import as_folder, files_in, spider_files, sqlite_bytes
 
 
@@ -45,3 +45,10 @@ def test_a_file_that_is_no_database(tmp_path, content, cause):
 def test_a_bad_tables_json(tmp_path, content, cause):
     with pytest.raises(UserError, match=cause):
         read_tables(as_folder(tmp_path, {"tables.json": content}) / "tables.json", None)
+
+
+def test_a_script_may_leave_its_transaction_open_but_may_not_fail(tmp_path, monkeypatch):
+    monkeypatch.setenv("CSPBENCH_HOME", str(tmp_path))
+    assert database_from_script("open", "BEGIN; CREATE TABLE t (a);").describe() == "t: a"
+    with pytest.raises(UserError, match="script of the database bad fails: no such table: t"):
+        database_from_script("bad", "INSERT INTO t VALUES (1)")

@@ -1,6 +1,7 @@
 import shutil
 import signal
 import sqlite3
+import tracemalloc
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from cspbench import RunError
 from cspbench.scoring import Scorer, limits
+from cspbench.scoring.background import score_all
 from cspbench.scoring.limits import Effort
 from cspbench.scoring.sandbox import Sandbox
 
@@ -38,6 +40,8 @@ def run(library):
         "SELECT name FROM pragma_table_info('book')",
         "SELECT load_extension('{folder}/missing')",
         "SELECT random()",
+        "SELECT soundex('a')",
+        "SELECT sqlite_version()",
         f"EXPLAIN {BOOKS}",
     ],
 )
@@ -116,19 +120,61 @@ def test_a_worker_killed_from_outside_gives_no_verdict(library):
             box.run(library.path, BOOKS, limits.GOLD_EFFORT)
 
 
-def test_gold_runs_once(library, monkeypatch):
-    ran, original = [], Sandbox.run
+@pytest.fixture
+def ran(monkeypatch):
+    """The queries that reach a sandbox."""
+    queries, original = [], Sandbox.run
 
     def recorded(self, path, sql, *limits, **options):
-        ran.append(sql)
+        queries.append(sql)
         return original(self, path, sql, *limits, **options)
 
     monkeypatch.setattr(Sandbox, "run", recorded)
+    return queries
+
+
+def test_gold_runs_once(library, ran):
     with Scorer() as scorer:
         for prediction in ("SELECT 1", "SELECT 2", "SELECT 1", BOOKS):
             scorer.score(library, BOOKS, prediction)
         scorer.gold_status(library, BOOKS)
     assert ran == [BOOKS, "SELECT 1", "SELECT 2"]
+
+
+def test_large_results_make_room_and_keep_their_verdicts(library, ran, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_KEPT_BYTES", 100_000)
+    large = [f"{COUNTING} SELECT i + {n} FROM n LIMIT 5000" for n in range(20)]
+    with Scorer() as scorer:
+        tracemalloc.start()
+        for gold in (BOOKS, *large):
+            scorer.gold_status(library, gold)
+        kept, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert kept < 1_500_000  # All of them would take 8 MB.
+        assert scorer.gold_status(library, large[1]) == "rows"
+        assert scorer.score(library, large[0], large[0].lower()).ex is True
+        assert scorer.score(library, large[0], large[2]).ex is False
+        assert scorer.score(library, BOOKS, "SELECT 3").ex is True
+    assert [ran.count(gold) for gold in (BOOKS, large[0], large[1])] == [1, 2, 1]
+
+
+def test_a_file_of_predictions_runs_even_large_gold_once(library, ran, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_KEPT_BYTES", 0)
+    golds = [BOOKS, "SELECT 2 + 2"]
+    judged = score_all([(library, gold, f"SELECT {n}") for n in (3, 4) for gold in golds])
+    assert [verdict.ex for verdict, _ in judged] == [True, False, False, True]
+    assert [ran.count(gold) for gold in golds] == [1, 1]
+
+
+def test_temporary_files_are_limited_in_all_and_grow_with_golds(library, monkeypatch):
+    monkeypatch.setattr(limits, "PREDICTION_EFFORT", Effort(10**15, 1000, 15_000_000))
+    rows = f"({COUNTING} SELECT i FROM n LIMIT 9000)"
+    part = f"(SELECT count(*) FROM (SELECT DISTINCT i, zeroblob(900) FROM {rows}))"
+    one, many = (f"SELECT {' + '.join([part] * n)} > 0" for n in (1, 5))
+    with Scorer() as scorer:
+        assert scorer.score(library, "SELECT 1", one).ex is True
+        assert scorer.score(library, "SELECT 1", many).ex is False
+        assert scorer.score(library, many, many.lower()).ex is True
 
 
 def test_few_files_stay_open_whatever_their_names(library, tmp_path, monkeypatch):
@@ -148,6 +194,19 @@ def test_rows_in_a_write_ahead_log_are_seen(library, tmp_path):
         assert scorer.score(replace(library, path=path), BOOKS, "SELECT 2").ex is True
 
 
-def test_a_damaged_file_fails_gold(scorer, library, tmp_path):
+def test_a_damaged_file_gives_no_verdict(scorer, library, tmp_path):
     (path := tmp_path / "damaged.sqlite").write_text("not a database" * 100)
-    assert scorer.gold_status(replace(library, path=path), BOOKS) == "fails"
+    with pytest.raises(RunError, match=r"damaged\.sqlite cannot be read"):
+        scorer.gold_status(replace(library, path=path), BOOKS)
+
+
+def test_half_a_write_is_never_scored(scorer, library, tmp_path):
+    path = shutil.copy(library.path, tmp_path / "live.sqlite")
+    with closing(sqlite3.connect(path)) as writer:
+        writer.execute("PRAGMA cache_size = 1")
+        writer.execute("DELETE FROM book")
+        writer.execute("INSERT INTO note VALUES (zeroblob(500000))")
+        for suffix in ("", "-journal"):  # As a crash would leave them.
+            shutil.copy(f"{path}{suffix}", tmp_path / f"crashed.sqlite{suffix}")
+    with pytest.raises(RunError, match="in the middle of a write"):
+        scorer.gold_status(replace(library, path=tmp_path / "crashed.sqlite"), BOOKS)

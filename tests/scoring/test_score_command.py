@@ -1,5 +1,6 @@
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 
@@ -48,6 +49,8 @@ def test_rows_give_a_table_and_verdicts_in_order(score, tmp_path):
     assert "Gold does not run, so no ex: 1" in printed
     assert written(tmp_path, "ex") == [True, True, False, None]
     assert written(tmp_path, "hardness") == ["easy", "easy", "medium", None]
+    assert f"SQLite {sqlite3.sqlite_version}." in printed
+    assert written(tmp_path, "sqlite") == [sqlite3.sqlite_version] * 4
 
 
 @pytest.mark.parametrize(
@@ -108,7 +111,8 @@ def test_wikisql_rows_are_read_as_the_stream_publishes_them(score, races, tmp_pa
     ],
 )
 def test_mistakes_are_explained(score, arguments, text, message):
-    status, printed = score(f"--db databases {arguments}", f=text, g=GOLD)
+    folder = "" if "--db" in arguments else "--db databases"
+    status, printed = score(f"{folder} {arguments}", f=text, g=GOLD)
     assert status == 2
     assert message in printed
 
