@@ -9,6 +9,11 @@ from cspbench.stream import Splits
 HARDNESS = ("easy", "medium", "hard", "extra")
 
 
+def is_too_few(judged: int, rows: int) -> bool:
+    """Whether a percentage over the rows with a verdict would say too little of them all."""
+    return 2 * judged < rows
+
+
 def with_step(result: Result, rows: Sequence[Scored]) -> Result:
     """The result after one more task, given the predictions made after it."""
     result = result.model_copy(deep=True)
@@ -59,9 +64,12 @@ def slices(tasks: Sequence[Splits], rows: Sequence[Scored], scorer: Scorer) -> d
         **{level: [row for row in rows if row.hardness == level] for level in HARDNESS},
     }
     return {
-        name: Slice(
-            len(own),
-            {score: metrics.percentage(getattr(row, score) for row in own) for score in SCORES},
-        )
+        name: Slice(len(own), {score: _accuracy(own, score) for score in SCORES})
         for name, own in members.items()
     }
+
+
+def _accuracy(rows: Sequence[Scored], score: str) -> float | None:
+    """A slice does not record how many of its rows were judged, so too few give no number."""
+    verdicts = [verdict for row in rows if (verdict := getattr(row, score)) is not None]
+    return None if is_too_few(len(verdicts), len(rows)) else metrics.percentage(verdicts)

@@ -30,7 +30,9 @@ def show(
 
     found = review(run, score=score, task=task)
     result = found.result
-    _line(f"{labels.label(result)}: {labels.conditions(result)}, seed {result.seed}", "bold")
+    _line(labels.heading(found.standing.judged), "bold")
+    for remark in found.standing.remarks:
+        _line(remark)
     if result.status != "complete":
         state = f"Failed with {result.error}" if result.error else "Unfinished"
         _line(f"{state}, after {result.finished_tasks} of {len(result.order)} tasks.")

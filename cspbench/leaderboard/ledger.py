@@ -1,10 +1,12 @@
 """Sets our runs beside the APEX paper's figures, whether or not they agree."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cspbench.report import Row
 from cspbench.report.published import Quoted, quoted_beside
+from cspbench.report.variants import added
 from cspbench.result import Setup
 
 STREAMS = ("combined", "spider")
@@ -41,15 +43,25 @@ class Ledger(NamedTuple):
 def ledger(rows: Sequence[Row]) -> Ledger:
     quoted = [x for stream in STREAMS for x in quoted_beside(stream, BACKBONE)]
     targets = [x for x in quoted if x.backbone == BACKBONE]
-    pairs = []
-    for row in (row for row in rows if is_like_the_papers(row.setup)):
-        theirs = next((x for x in targets if _is_run_of(row.setup, x)), None)
-        if theirs or not row.setup.overrides:
-            pairs.append(Pair(row, theirs))
+    alike: dict[object, list[Pair]] = defaultdict(list)
+    for row in (x for x in rows if is_like_the_papers(x.setup) and not x.setup.other_model):
+        setup, theirs = row.setup, next((x for x in targets if _is_run_of(row, x)), None)
+        if theirs or not row.chosen:
+            setting = setup.stream, setup.order_name, setup.recipe, setup.model
+            alike[setup.method, theirs and theirs.variant, setting].append(Pair(row, theirs))
+    pairs = [max(own, key=lambda pair: currency(pair.ours)) for own in alike.values()]
     made = [pair.theirs for pair in pairs]
     return Ledger(
         pairs, [x for x in targets if x not in made], [x for x in quoted if x not in targets]
     )
+
+
+def currency(row: Row) -> tuple[int, int, str]:
+    """Greatest for the row that is nearest to today's defaults, and of those for the latest."""
+    standing, latest = row.entries[0].standing, max(added(x.stored) for x in row.entries)
+    if not standing.is_installed:  # Its latest record is all that is known of its defaults.
+        return 0, 0, latest
+    return -len(standing.changed), -len(standing.on_options), latest
 
 
 def acc_a(quoted: Quoted | None) -> float | None:
@@ -63,12 +75,12 @@ def is_like_the_papers(setup: Setup) -> bool:
     return is_whole and is_published and setup.input == "published" and BACKBONE in setup.model
 
 
-def _is_run_of(setup: Setup, quoted: Quoted) -> bool:
-    wanted = dict(word.split("=") for word in quoted.variant.split())
+def _is_run_of(row: Row, quoted: Quoted) -> bool:
+    setup, wanted = row.setup, dict(word.split("=") for word in quoted.variant.split())
     return (
         (setup.method, setup.stream, setup.order_name)
         == (quoted.method, quoted.stream, quoted.order_name)
-        and setup.overrides.keys() <= wanted.keys()
+        and row.chosen <= wanted.keys()
         # A method that can use only one kind of module has no `pet` option.
         and all(str(setup.options.get(key, value)) == value for key, value in wanted.items())
     )

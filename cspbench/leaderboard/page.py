@@ -3,16 +3,18 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from cspbench.leaderboard import ledger
-from cspbench.report import Group, Row, compare, labels
+from cspbench.report import Comparison, Group, Row, compare, labels
+from cspbench.report.caveats import caveats
 from cspbench.report.documents import markdown_table, markdown_text
-from cspbench.report.footnotes import Footnotes
+from cspbench.report.footnotes import Footnotes, true_of_all
 from cspbench.report.labels import number
+from cspbench.report.pooling import RANKED, SECTIONS
 from cspbench.report.published import Quoted
-from cspbench.report.sheets import caveats
-from cspbench.report.variants import added
 
 SIGNATURE = "by `cspbench leaderboard`"
 HEADING = f"""\
@@ -29,23 +31,26 @@ ACC_a by `{ledger.SCORE}`, the [paper's way of scoring](../docs/scoring.md), bes
 of the APEX paper, "Discarding the Crutches". Its backbone is t5-base-lm-adapt, and its recipe is
 far longer. A gap of more than {ledger.TOLERANCE:g} points, either way, is a miss."""
 COLUMNS = ("ACC_a", "ACC_a (EX)", "ACC_w", "BWT", "FWT", "Novel SQL", "Seeds")
+SCORES = ("em", "ex")
 
 
 def page(board: Path) -> str:
     comparison = compare([board])
     groups = sorted(comparison.groups, key=_prominence)
     found = ledger.ledger([row for group in groups for row in group.rows])
-    front = [x for group in groups[:1] for x in _at_defaults(group)]
-    changes = [x for group in groups for x in _with_changes(group)]
+    tables = _Tables(comparison)
+    front = [x for group in groups[:1] for x in tables.at_defaults(group)]
+    changes = [x for group in groups for x in tables.with_changes(group)]
     sections = {
         "Methods at their defaults": front + _warning(found),
-        "Other streams and orders": [x for group in groups[1:] for x in _at_defaults(group)],
+        "Other streams and orders": [x for group in groups[1:] for x in tables.at_defaults(group)],
         "Ablations and other settings": changes and [ABLATIONS, *changes],
-        "Ours against the paper": list(_against_the_paper(found)),
+        "Ours against the paper": list(_against_the_paper(found, tables.of_all)),
         "Left out": [f"- {_text(x.replace(f'{board}{os.sep}', ''))}" for x in comparison.left_out],
     }
     blocks = [x for title, body in sections.items() if body for x in (f"## {title}", *body)]
-    return "\n\n".join([HEADING, *blocks]) + "\n"
+    of_all = [_text(" ".join(["True of every record here:", *tables.of_all]))] * bool(tables.of_all)
+    return "\n\n".join([HEADING, *of_all, *blocks]) + "\n"
 
 
 def _prominence(group: Group) -> tuple[object, ...]:
@@ -57,49 +62,54 @@ def _prominence(group: Group) -> tuple[object, ...]:
 
 
 def _defaults(group: Group) -> list[Row]:
-    """One row for each method. If its defaults have changed, that of the latest record."""
-    plain = (row for row in group.rows if not row.setup.overrides)
-    by_age = sorted(plain, key=lambda row: max(added(entry.stored) for entry in row.entries))
-    latest = {row.setup.method: row for row in by_age}
-    return [row for row in group.rows if row is latest.get(row.setup.method)]
+    """One row for each method. Until there is a record at today's defaults, one at former ones."""
+    plain = sorted((row for row in group.rows if not row.chosen), key=ledger.currency)
+    nearest = {row.setup.method: row for row in plain}
+    return [row for row in group.rows if row is nearest.get(row.setup.method)]
 
 
-def _at_defaults(group: Group) -> Iterator[str]:
-    if rows := _defaults(group):
-        yield from _scores(group, rows)
+@dataclass(frozen=True)
+class _Tables:
+    comparison: Comparison
 
+    @cached_property
+    def of_all(self) -> list[str]:
+        """The remarks that are made once, at the top."""
+        return true_of_all([x for group in self.comparison.groups for x in group.entries], ())
 
-def _with_changes(group: Group) -> Iterator[str]:
-    defaults = _defaults(group)
-    by_method: dict[str, list[Row]] = defaultdict(list)
-    for row in (row for row in group.rows if row not in defaults):
-        by_method[row.setup.method].append(row)
-    rows = []
-    for method, changed in by_method.items():
-        rows += [row for row in defaults if row.setup.method == method] + changed
-    if rows:
-        yield from _scores(group, rows, bold=defaults)
+    def at_defaults(self, group: Group) -> Iterator[str]:
+        if rows := _defaults(group):
+            yield from self._scores(group, rows)
 
+    def with_changes(self, group: Group) -> Iterator[str]:
+        defaults = _defaults(group)
+        by_method: dict[str, list[Row]] = defaultdict(list)
+        for row in (row for row in group.rows if row not in defaults):
+            by_method[row.setup.method].append(row)
+        rows = []
+        for method, changed in by_method.items():
+            rows += [row for row in defaults if row.setup.method == method] + changed
+        if rows:
+            yield from self._scores(group, rows, bold=defaults)
 
-def _scores(group: Group, rows: Sequence[Row], bold: Sequence[Row] = ()) -> Iterator[str]:
-    footnotes, lines = Footnotes(), list[list[str]]()
-    for bound in (False, True):
-        section = [row for row in rows if row.setup.bound == bound]
-        lines += [["*Bounds*", *[""] * len(COLUMNS)]] if bound and section else []
-        for row in section:
-            uses = labels.uses(row.setup.needs)
-            name = _text(row.label + (uses and f" [{uses}]"))
-            name = f"**{name}**" if row in bold else name
-            lines.append([name + footnotes.mark([row]), *_figures(row)])
-    yield f"### {_text(labels.conditions(group.setup))}"
-    yield markdown_table(["Method"], COLUMNS, lines)
-    yield from map(_text, footnotes.lines())
-    if remarks := " ".join(caveats([group], rows)):
-        yield _text(remarks)
+    def _scores(self, group: Group, rows: Sequence[Row], bold: Sequence[Row] = ()) -> Iterator[str]:
+        footnotes, lines = Footnotes(rows, SCORES, self.of_all), list[list[str]]()
+        for section in SECTIONS:
+            own = [row for row in rows if row.section == section]
+            lines += [[f"*{section}*", *[""] * len(COLUMNS)]] if own and section != RANKED else []
+            for row in own:
+                name = _text(row.label + (row.uses and f" [{row.uses}]"))
+                name = f"**{name}**" if row in bold else name
+                lines.append([name + footnotes.mark([row]), *_figures(row)])
+        yield f"### {_text(labels.conditions(group.setup))}"
+        yield markdown_table(["Method"], COLUMNS, lines)
+        yield from map(_text, footnotes.numbered())
+        if remarks := footnotes.common() + caveats(self.comparison, [group], rows, SCORES):
+            yield _text(" ".join(remarks))
 
 
 def _figures(row: Row) -> list[str]:
-    acc_a = [row.metric(score, "acc_a") for score in ("em", "ex")]
+    acc_a = [row.metric(score, "acc_a") for score in SCORES]
     others = [*(row.metric("em", name) for name in ("acc_w", "bwt", "fwt")), row.novel_sql("em")]
     return [
         *(number(x.mean) + ("" if x.std is None else f" ±{number(x.std)}") for x in acc_a),
@@ -114,16 +124,16 @@ def _warning(found: ledger.Ledger) -> list[str]:
     return [f"Runs of these methods {link}: {_text(', '.join(missed))}."] if missed else []
 
 
-def _against_the_paper(found: ledger.Ledger) -> Iterator[str]:
+def _against_the_paper(found: ledger.Ledger, said: Sequence[str]) -> Iterator[str]:
     if not found.pairs:
         return
     methods = [pair.ours.setup.method for pair in found.pairs]
     pairs = sorted(found.pairs, key=lambda pair: methods.index(pair.ours.setup.method))
-    footnotes = Footnotes()
+    footnotes = Footnotes([], [ledger.SCORE], said)
     lines = [_ledger_line(pair, footnotes) for pair in pairs]
     yield LEDGER
     yield markdown_table(["Method", "Setting", "Result"], ["Ours", "Paper", "Gap"], lines)
-    yield from map(_text, footnotes.lines())
+    yield from map(_text, footnotes.numbered())
     if found.not_run:
         yield "### Not yet run"
         yield "The paper's figures that have no run of ours beside them."

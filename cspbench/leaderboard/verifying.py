@@ -54,6 +54,10 @@ def _verify(folder: RunFolder, result: Result, scorer: Scorer, gold: Gold) -> in
     again.slices = slices(tasks, [x.model_copy(update={"gold": sql[x.id]}) for x in rows], scorer)
     if trusted:
         again.slices["gold_returns_rows"] = result.slices["gold_returns_rows"]
+    for name, part in result.slices.items():
+        # Earlier releases gave a slice's accuracy however few of its rows had a verdict.
+        if own := again.slices.get(name):
+            part.accuracy.update({score: None for score, x in own.accuracy.items() if x is None})
     for name in _DERIVED:
         claimed, found = (x.model_dump(include={name}) for x in (result, again))
         if _rounded(claimed) != _rounded(found):
@@ -78,10 +82,12 @@ def _check_verdicts(
     trusted: set[str],
     scorer: Scorer,
 ) -> None:
+    # A method that answers with its own model has no untrained baseline to be asked.
+    has_baseline = not result.other_model or any(row.untrained for row in stored)
     asked = {
         (number, row.id, untrained): row
         for number, task in enumerate(tasks[: step + 1 + result.looks_ahead])
-        for untrained in {False, number > step}
+        for untrained in {False, number > step and has_baseline}
         for row in task.test
     }
     if sorted((row.task, row.id, row.untrained) for row in stored) != sorted(asked):

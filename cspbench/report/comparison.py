@@ -2,27 +2,32 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from cspbench.errors import UserError
 from cspbench.report import labels
-from cspbench.report.pooling import Entry, Row
-from cspbench.report.variants import Found, added, variant_keys
+from cspbench.report.coverage import coverage
+from cspbench.report.pooling import SECTIONS, Entry, Row
+from cspbench.report.standing import Standing, standings
+from cspbench.report.variants import Found, added, variant_key
 from cspbench.result import Result, Setup
 from cspbench.scoring import SCORES
 from cspbench.store import Record, RunFolder, find_runs
-
-Keys = Mapping[RunFolder, str]
 
 
 @dataclass(frozen=True)
 class Group:
     rows: list[Row]
-    """Best first by exact-match ACC_a, and then the bounds."""
-    shared_databases_only: bool
-    """Whether EX was taken again, over the rows that every run could execute."""
+    """As `ranked` by EM and EX."""
+    table: object
+    """Equal for groups that differ only in their order."""
+
+    @property
+    def shared_databases_only(self) -> bool:
+        """Whether some run's EX was taken again, without a database that another run lacked."""
+        return len({frozenset(entry.stored.data.databases) for entry in self.entries}) > 1
 
     @property
     def entries(self) -> list[Entry]:
@@ -31,6 +36,21 @@ class Group:
     @property
     def setup(self) -> Result:
         return self.rows[0].setup
+
+    def ranking_score(self, scores: Sequence[str]) -> str | None:
+        """The first that covers enough rows in every run."""
+        results = [entry.result for entry in self.entries]
+        return next((x for x in scores if not any(coverage(y, x).is_thin for y in results)), None)
+
+    def ranked(self, scores: Sequence[str]) -> list[Row]:
+        """In each section, best first by ACC_a. With no score to rank by, they go by name."""
+        score = self.ranking_score(scores)
+
+        def place(row: Row) -> tuple[int, float, str]:
+            accuracy = row.metric(score, "acc_a").mean if score else None
+            return SECTIONS.index(row.section), -(accuracy or 0), row.label
+
+        return sorted(self.rows, key=place)
 
 
 @dataclass(frozen=True)
@@ -49,18 +69,25 @@ def compare(
     """Of the runs `beside`, only those join that can stand in one table with a run of `paths`.
     With `read_predictions`, a run whose predictions are damaged is left out too."""
     left_out: list[str] = []
-    runs = _finished(map(Path, paths), left_out)
+    runs = finished_runs(map(Path, paths), left_out)
     wanted = {conditions(result) for _, result in runs}
-    extra = [run for run in _finished(beside, left_out) if conditions(run[1]) in wanted]
-    keys = variant_keys(runs + extra)
-    made = {_run_key(run, keys) for run in runs}
-    runs += [run for run in extra if _run_key(run, keys) not in made]
+    extra = [run for run in finished_runs(beside, left_out) if conditions(run[1]) in wanted]
+    runs = list({folder.path.resolve(): (folder, x) for folder, x in extra + runs}.values())
+    judged = standings(runs)
+    mark = labels.RECORDED * any(not isinstance(folder, Record) for folder, _ in runs)
 
-    alike: dict[object, list[Found]] = defaultdict(list)
-    for folder, result in _distinct(runs, keys, left_out):
-        alike[conditions(result), tuple(result.order)].append((folder, result))
-    groups = (_group(found, keys, left_out, read_predictions) for found in alike.values())
-    return Comparison([group for group in groups if group.rows], left_out)
+    groups = []
+    for table, found in _tables(runs).items():
+        by_order: dict[object, list[Found]] = defaultdict(list)
+        for folder, result in _distinct(found, left_out):
+            by_order[tuple(result.order)].append((folder, result))
+        for alike in by_order.values():
+            entries = _entries(alike, judged, left_out, read_predictions)
+            if rows := _rows(entries, mark):
+                group = Group(rows, table)
+                groups.append(replace(group, rows=group.ranked(("em", "ex"))))
+    groups.sort(key=lambda group: (group.setup.stream, group.setup.order))
+    return Comparison(groups, list(dict.fromkeys(left_out)))
 
 
 def conditions(setup: Setup) -> object:
@@ -74,12 +101,34 @@ def conditions(setup: Setup) -> object:
     )
 
 
-def _run_key(run: Found, keys: Keys) -> object:
-    folder, setup = run
-    return conditions(setup), tuple(setup.order), keys[folder], setup.seed
+def edited(setups: Iterable[Setup]) -> set[str]:
+    """The databases that two of these runs had with different contents."""
+    first: dict[str, str] = {}
+    copies = (copy for setup in setups for copy in setup.data.databases.items())
+    return {name for name, content in copies if first.setdefault(name, content) != content}
 
 
-def _finished(paths: Iterable[Path], left_out: list[str]) -> list[Found]:
+def _tables(runs: Sequence[Found]) -> dict[object, list[Found]]:
+    """A user's runs from before and after a database was edited stand apart. Records join each of
+    those tables, since two downloads of a data set need not have the same bytes."""
+    records: dict[object, list[Found]] = defaultdict(list)
+    editions: dict[object, list[list[Found]]] = defaultdict(lambda: [[]])
+    for folder, result in sorted(runs, key=lambda run: -len(run[1].data.databases)):
+        known = editions[key := conditions(result)]
+        if isinstance(folder, Record):
+            records[key].append((folder, result))
+        elif fitting := [x for x in known if not edited([result, *(own for _, own in x)])]:
+            fitting[0].append((folder, result))
+        else:
+            known.append([(folder, result)])
+    return {
+        (key, number): edition + records[key]
+        for key, known in editions.items()
+        for number, edition in enumerate(known)
+    }
+
+
+def finished_runs(paths: Iterable[Path], left_out: list[str]) -> list[Found]:
     runs = []
     for folder in find_runs(paths):
         try:
@@ -98,48 +147,80 @@ def finished_result(folder: RunFolder) -> Result:
     for score in SCORES:
         matrix, metrics = result.matrix.get(score, []), result.metrics.get(score)
         numbers = [x for row in (*matrix, astuple(metrics) if metrics else ()) for x in row]
-        square = done == count > 0 and list(map(len, matrix)) == [count] * count
+        sizes = result.scored_rows.get(score, []), result.test_sizes
+        square = done == count > 0 and [*map(len, matrix), *map(len, sizes)] == [count] * (
+            count + 2
+        )
         if not (metrics and square and all(math.isfinite(x or 0) for x in numbers)):
             raise UserError(f"{folder.path} is damaged (its {score} scores are not whole).")
     return result
 
 
-def _distinct(runs: list[Found], keys: Keys, left_out: list[str]) -> Iterable[Found]:
-    """A copy of a run is no second seed. The one with the most databases stays: of those a run
-    before a record, and then the latest record."""
+def _distinct(runs: list[Found], left_out: list[str]) -> Iterable[Found]:
+    """A copy of a run is no second seed. The one with the most databases stays, and of records
+    then the latest."""
 
-    def merit(run: Found) -> tuple[int, bool, str]:
-        return len(run[1].data.databases), not isinstance(run[0], Record), added(run[1])
+    def merit(run: Found) -> tuple[int, str]:
+        return len(run[1].data.databases), added(run[1])
 
     kept: dict[object, Found] = {}
     for folder, result in sorted(runs, key=merit, reverse=True):
-        first, _ = kept.setdefault(_run_key((folder, result), keys), (folder, result))
+        key = tuple(result.order), variant_key((folder, result)), result.seed
+        first, _ = kept.setdefault(key, (folder, result))
         if first is not folder:
             left_out.append(f"{folder.path} is the same run as {first.path}.")
-    return sorted(kept.values(), key=lambda run: (run[1].stream, run[1].order))
+    return kept.values()
 
 
-def _group(runs: list[Found], keys: Keys, left_out: list[str], read_predictions: bool) -> Group:
-    databases = [set(result.data.databases.items()) for _, result in runs]
-    shared = frozenset(name for name, _ in set.intersection(*databases))
+def _entries(
+    runs: list[Found],
+    judged: Mapping[RunFolder, Standing],
+    left_out: list[str],
+    read_predictions: bool,
+) -> list[Entry]:
+    def over(databases: frozenset[str], folders: Iterable[RunFolder]) -> Iterable[Entry]:
+        for entry in (Entry(folder, judged[folder], databases) for folder in folders):
+            try:
+                if read_predictions or databases != entry.stored.data.databases.keys():
+                    _check_rows(entry)
+                yield entry
+            except UserError as error:
+                left_out.append(str(error))
+
+    entries = list(over(_shared(result for _, result in runs), dict(runs)))
+    own = [entry for entry in entries if not isinstance(entry.folder, Record)]
+    if any(coverage(entry.result, "ex").is_thin for entry in own):
+        # Records that share too few databases do without their EX, and do not take the user's.
+        records = [entry for entry in entries if isinstance(entry.folder, Record)]
+        return [*over(_shared(x.stored for x in own), (x.folder for x in own)), *records]
+    return entries
+
+
+def _shared(setups: Iterable[Setup]) -> frozenset[str]:
+    copies = [set(setup.data.databases.items()) for setup in setups]
+    return frozenset(name for name, _ in set.intersection(*copies))
+
+
+def _rows(entries: Sequence[Entry], mark: str) -> list[Row]:
     pools: dict[str, list[Entry]] = defaultdict(list)
-    for folder, result in sorted(runs, key=lambda run: run[1].seed):
-        entry = Entry(folder, result, shared)
-        try:
-            if read_predictions or shared != result.data.databases.keys():
-                _check_rows(entry)
-            pools[keys[folder]].append(entry)
-        except UserError as error:
-            left_out.append(str(error))
+    for entry in sorted(entries, key=lambda entry: entry.stored.seed):
+        pools[variant_key((entry.folder, entry.stored))].append(entry)
+    rows = [Row(key, labels.variant(own[0].result), own) for key, own in pools.items()]
+    rows = [replace(row, mark=mark) if row.is_recorded else row for row in rows]
 
-    names = [labels.label(entries[0].result) for entries in pools.values()]
-    rows = []
-    for (key, entries), name in zip(pools.items(), names, strict=True):
-        # Two versions of a method's code have the same name.
-        suffix = f" #{key[:6]}" if names.count(name) > 1 else ""
-        rows.append(Row(key, (labels.variant(entries[0].result) + suffix).strip(), entries))
-    rows.sort(key=lambda row: (row.setup.bound, -(row.metric("em", "acc_a").mean or 0), row.label))
-    return Group(rows, any(len(own) != len(shared) for own in databases))
+    made = [_outcome(entry) for row in rows if not row.is_recorded for entry in row.entries]
+    rows = [x for x in rows if not (x.is_recorded and all(_outcome(y) in made for y in x.entries))]
+    # Two versions of a method's code have the same name.
+    names = [row.label for row in rows]
+    return [
+        replace(x, variant=f"{x.variant} #{x.key[:6]}".strip()) if names.count(x.label) > 1 else x
+        for x in rows
+    ]
+
+
+def _outcome(entry: Entry) -> object:
+    """Equal for a run and the record that was made of it."""
+    return entry.stored.identity(), entry.stored.matrix
 
 
 def _check_rows(entry: Entry) -> None:

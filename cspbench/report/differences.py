@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from cspbench.errors import UserError, unknown
 from cspbench.report.comparison import Comparison, Group
-from cspbench.report.labels import METRICS
+from cspbench.report.labels import METRICS, RECORDED, assignments
 from cspbench.report.pooling import Row
 
 if TYPE_CHECKING:
@@ -41,13 +41,21 @@ def against(comparison: Comparison, name: str, scores: tuple[str, ...]) -> list[
 
 
 def _find(group: Group, name: str) -> Row | None:
-    """By its method and any words of its variant. The plainest variant that has them is meant,
-    and a user's own run before the leaderboard's."""
+    """By its method and any words of its variant. The variant that has them and is nearest to
+    today's defaults is meant, a user's own run before the leaderboard's, and then today's code."""
     method, *words = name.replace(":", " ").split() or [""]
-    rows = [x for x in group.rows if x.setup.method == method and {*words} <= {*x.variant.split()}]
-    fewest = min((len(row.setup.overrides) for row in rows), default=0)
-    rows = [row for row in rows if len(row.setup.overrides) == fewest]
-    rows = [row for row in rows if not row.is_recorded] or rows
+
+    def is_named(row: Row) -> bool:
+        own = f"{row.variant} {assignments(row.setup.options)}".split()
+        names = row.setup.method, row.setup.method + RECORDED * row.is_recorded
+        return method in names and {*words} <= {*own}
+
+    def distance(row: Row) -> tuple[int, bool, int]:
+        standing = row.entries[0].standing
+        return len(standing.changed), row.is_recorded, len(standing.remarks)
+
+    named = list(filter(is_named, group.rows))
+    rows = [row for row in named if distance(row) == min(map(distance, named))]
     if len(rows) > 1:
         raise UserError(f"--against could mean {' or '.join(repr(x.label) for x in rows)}.")
     return rows[0] if rows else None

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from cspbench.files import replacing
 from cspbench.report import labels
 from cspbench.report.comparison import Group
-from cspbench.report.pooling import Row, pooled
+from cspbench.report.pooling import RANKED, Row, pooled
 from cspbench.report.sheets import UNTIMED
 from cspbench.report.view import View
 from cspbench.result import Matrix
@@ -50,10 +50,11 @@ def style() -> AbstractContextManager[None]:
 
 
 def write_figures(view: View, folder: Path) -> list[Path]:
-    paths, score = [], view.scores[0]
+    paths = []
     with style():
         for number, group in enumerate(view.comparison.groups, 1):
             prefix = f"{number}-{group.setup.stream[:30]}-{group.setup.order_name}"
+            score = group.ranking_score(view.scores) or view.scores[0]
             for name, figure in _named(Plots(group, score)):
                 stem = re.sub(r"[^\w-]+", "_", f"{prefix}-{name}", flags=re.A)
                 for form in ("pdf", "png"):
@@ -119,9 +120,9 @@ def _mean_matrix(row: Row, score: str) -> Matrix:
 
 
 def _look(index: int, row: Row) -> dict[str, Any]:
-    """Bounds are hollow and dashed."""
+    """Rows that are not ranked are hollow and dashed."""
     look = {"color": f"C{index}", "marker": MARKERS[index % len(MARKERS)], "markersize": 5}
-    return look | ({"linestyle": "--", "markerfacecolor": "white"} if row.setup.bound else {})
+    return look | ({"linestyle": "--", "markerfacecolor": "white"} if row.section != RANKED else {})
 
 
 def _short(text: str) -> str:

@@ -1,32 +1,69 @@
 """The notes of a table's runs, so that no number is shown without its warning."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 from cspbench.report import labels
-from cspbench.report.pooling import Row
+from cspbench.report.pooling import Entry, Row
 
 
 class Footnotes:
-    """Numbers each distinct note, in the order in which rows ask."""
+    """A remark that is true of all the table's runs in an order is made once, below it. Any other
+    note gets a number, in the order in which rows ask."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, rows: Sequence[Row], scores: Sequence[str], said: Collection[str] = ()
+    ) -> None:
+        """`said` is what the reader has been told elsewhere."""
+        self._scores, self._said = scores, said
         self._numbers: dict[str, int] = {}
+        by_order: dict[str, list[Entry]] = defaultdict(list)
+        for row in rows:
+            by_order[labels.order(row.setup)] += row.entries
+        self._common = {order: true_of_all(own, scores) for order, own in by_order.items()}
 
     def mark(self, rows: Sequence[Row]) -> str:
         """What to write after the name of a line that shows these rows, which may be nothing."""
-        numbers = [self._numbers.setdefault(x, len(self._numbers) + 1) for x in notes_of(rows)]
+        notes: list[tuple[Entry, list[str]]] = []
+        for entry in (entry for row in rows for entry in row.entries):
+            known = {*self._said, *self._common.get(labels.order(entry.stored), ())}
+            notes.append((entry, [x for x in entry.notes(self._scores) if x not in known]))
+        numbers = [self._numbers.setdefault(x, len(self._numbers) + 1) for x in _merged(notes)]
         listed = ", ".join(map(str, sorted(numbers)))
         return f" (note{'s' * (len(numbers) > 1)} {listed})" if numbers else ""
 
-    def lines(self) -> list[str]:
+    def common(self) -> list[str]:
+        lines = []
+        for remark in dict.fromkeys(x for own in self._common.values() for x in own):
+            orders = [order for order, own in self._common.items() if remark in own]
+            if remark not in self._said:
+                lines.append(labels.printable(_qualified(remark, orders, len(self._common))))
+        return lines
+
+    def numbered(self) -> list[str]:
         return [labels.printable(f"Note {n}: {note}") for note, n in self._numbers.items()]
 
 
-def notes_of(rows: Sequence[Row]) -> list[str]:
+def true_of_all(entries: Sequence[Entry], scores: Sequence[str]) -> list[str]:
+    each = [entry.remarks(scores) for entry in entries]
+    return [x for first in each[:1] for x in first if all(x in own for own in each)]
+
+
+def notes_of(row: Row, scores: Sequence[str]) -> list[str]:
+    """All of them, for a row that is shown by itself."""
+    return _merged([(entry, entry.notes(scores)) for entry in row.entries])
+
+
+def _merged(notes: Sequence[tuple[Entry, list[str]]]) -> list[str]:
     """Each once. One that only some of the runs have says which."""
-    results = [entry.result for row in rows for entry in row.entries]
-    notes = []
-    for note in dict.fromkeys(note for result in results for note in result.notes):
-        runs = [f"{labels.order(x)}, seed {x.seed}" for x in results if note in x.notes]
-        notes.append(note if len(runs) == len(results) else f"{note} ({'; '.join(runs)})")
-    return notes
+
+    def runs(note: str) -> Iterable[str]:
+        having = (entry.stored for entry, own in notes if note in own)
+        return (f"{labels.order(result)}, seed {result.seed}" for result in having)
+
+    distinct = dict.fromkeys(note for _, own in notes for note in own)
+    return [_qualified(note, list(runs(note)), len(notes)) for note in distinct]
+
+
+def _qualified(note: str, holds_for: Sequence[str], count: int) -> str:
+    return note if len(holds_for) == count else f"{note} ({'; '.join(holds_for)})"

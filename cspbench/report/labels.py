@@ -1,8 +1,11 @@
 """What runs, their conditions and their numbers are called, as plain text."""
 
-from cspbench.result import Setup
+from collections.abc import Mapping
+
+from cspbench.result import Result, Setup
 
 METRICS = {"acc_a": "ACC_a", "acc_w": "ACC_w", "bwt": "BWT", "fwt": "FWT"}
+RECORDED = "†"
 
 
 def printable(value: object) -> str:
@@ -14,9 +17,19 @@ def number(value: float | None, digits: int = 1) -> str:
     return "-" if value is None else f"{value:z.{digits}f}"
 
 
+def score(name: str) -> str:
+    return name.upper() if name in ("em", "ex") else name
+
+
+def assignments(options: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={value}" for key, value in options.items())
+
+
 def variant(setup: Setup) -> str:
     shown = {key: setup.options.get(key) for key in setup.always_shown} | setup.overrides
-    words = [f"{key}={value}" for key, value in shown.items()]
+    words = [assignments(shown)] if shown else []
+    if isinstance(setup, Result) and setup.other_model not in (None, setup.llm):
+        words.append(f"model={setup.other_model}")
     if setup.llm:
         words.append(f"llm={setup.llm}")
     if setup.needs.get("unlabelled") and not setup.unlabelled:
@@ -44,3 +57,9 @@ def conditions(setup: Setup, *, with_order: bool = True) -> str:
     parts += [f"{name} {n}" for name, n in (("limit", setup.limit), ("epochs", setup.epochs)) if n]
     parts += ["dev rows"] if setup.split == "dev" else []
     return ", ".join(parts)
+
+
+def heading(result: Result) -> str:
+    """Of one run, with the model that wrote its answers."""
+    own = result.model_copy(update={"model": result.other_model or result.model})
+    return f"{label(result)}: {conditions(own)}, seed {result.seed}"

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,13 +31,13 @@ def html(view: View) -> str:
     )
     gold = Gold(fetch=False)
     with figures.style():
-        groups = [_group(group, view.scores[0], gold) for group in view.comparison.groups]
+        groups = [_group(group, view.scores, gold) for group in view.comparison.groups]
     return pages.get_template("report.html").render(
         sheets=sheets(view), labels=LABELS, groups=groups, left_out=view.comparison.left_out
     )
 
 
-def _group(group: Group, score: str, gold: Gold) -> dict[str, Any]:
+def _group(group: Group, scores: Sequence[str], gold: Gold) -> dict[str, Any]:
     examples: dict[str, Example] = {}
     if not all(entry.steps[-1][0].gold for entry in group.entries):
         # A leaderboard record holds no gold, which is shown only if the data is here.
@@ -45,13 +45,15 @@ def _group(group: Group, score: str, gold: Gold) -> dict[str, Any]:
             examples = {
                 x.id: x for task in gold.rows(group.setup).tasks.values() for x in task.test
             }
+    score = group.ranking_score(scores) or scores[0]
     plots = figures.Plots(group, score)
     return {
         "title": labels.conditions(group.setup),
         "images": _images(plots.of_group()),
         "rows": [
-            _row(row, score, examples) | {"images": _images(plots.of_row(row))}
-            for row in group.rows
+            _row(row, score, examples)
+            | {"notes": notes_of(row, scores), "images": _images(plots.of_row(row))}
+            for row in group.ranked(scores)
         ],
     }
 
@@ -64,7 +66,6 @@ def _row(row: Row, score: str, gold: dict[str, Example]) -> dict[str, Any]:
     shown = (wrong[index * len(wrong) // count] for index in range(count))
     return {
         "label": row.label,
-        "notes": notes_of([row]),
         "summary": f"{count} of the {len(wrong)} wrong by {score}, at seed {entry.result.seed}",
         "wrong": [
             {

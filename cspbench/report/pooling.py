@@ -6,9 +6,14 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from cspbench.report import labels, remarks
+from cspbench.report.coverage import presentable
+from cspbench.report.standing import Standing
 from cspbench.result import Metrics, Result, Scored
 from cspbench.store import Record, RunFolder
 from cspbench.summary import with_step
+
+RANKED, OTHER_MODELS, BOUNDS = SECTIONS = "", "Other models", "Bounds"
 
 
 class Pooled(NamedTuple):
@@ -31,9 +36,13 @@ def is_timed(result: Result) -> bool:
 @dataclass(frozen=True)
 class Entry:
     folder: RunFolder
-    stored: Result
+    standing: Standing
     databases: frozenset[str]
-    """Those that every run of its group had. EX is taken over these alone."""
+    """Those that every run of its group had alike. EX is taken over these alone."""
+
+    @property
+    def stored(self) -> Result:
+        return self.standing.result
 
     @cached_property
     def steps(self) -> list[list[Scored]]:
@@ -45,19 +54,31 @@ class Entry:
 
     @cached_property
     def result(self) -> Result:
-        """As it would have been with only `databases` to execute on."""
-        if self.databases == self.stored.data.databases.keys():
-            return self.stored
-        again = self.stored.model_copy(deep=True, update={"finished_tasks": 0, "routing": []})
+        """As tables show it: judged by today's defaults, and with EX over `databases`."""
+        judged = self.standing.judged
+        if self.databases == judged.data.databases.keys():
+            return presentable(judged)
+        again = judged.model_copy(deep=True, update={"finished_tasks": 0, "routing": []})
         for rows in self.steps:
             again = with_step(again, rows)
         for part in again.slices.values():  # Which rows they hold is not stored.
             part.accuracy.update(ex=None, ex_paper=None)
-        return again
+        return presentable(again)
 
     @property
     def metrics(self) -> dict[str, Metrics]:
         return self.result.metrics
+
+    def remarks(self, scores: Sequence[str]) -> list[str]:
+        """What follows from its counts, and from what has changed since it was made."""
+        return [
+            *remarks.on_coverage(self.result, scores),
+            *remarks.on_answers(self.result),
+            *self.standing.remarks,
+        ]
+
+    def notes(self, scores: Sequence[str]) -> list[str]:
+        return [*self.stored.notes, *self.remarks(scores)]
 
 
 @dataclass(frozen=True)
@@ -66,20 +87,38 @@ class Row:
     """The same for this variant's rows in other groups."""
     variant: str
     entries: Sequence[Entry]
-    """One for each seed."""
+    """One for each seed. All are a user's runs, or all are records."""
+    mark: str = ""
+    """What tells a leaderboard's row from a user's."""
 
     @property
     def setup(self) -> Result:
         return self.entries[0].result
 
     @property
+    def name(self) -> str:
+        return self.setup.method + self.mark
+
+    @property
     def label(self) -> str:
-        return f"{self.setup.method} {self.variant}".strip()
+        return f"{self.name} {self.variant}".strip()
+
+    @property
+    def uses(self) -> str:
+        return labels.uses(self.setup.needs)
+
+    @property
+    def section(self) -> str:
+        return BOUNDS if self.setup.bound else OTHER_MODELS if self.setup.other_model else RANKED
 
     @property
     def is_recorded(self) -> bool:
-        """Whether it is wholly from a leaderboard."""
-        return all(isinstance(entry.folder, Record) for entry in self.entries)
+        return isinstance(self.entries[0].folder, Record)
+
+    @property
+    def chosen(self) -> set[str]:
+        """The options that are at neither today's default nor one that it was made with."""
+        return set.intersection(*(entry.standing.chosen for entry in self.entries))
 
     def pool(self, value: Callable[[Result], float | None]) -> Pooled:
         return pooled(value(entry.result) for entry in self.entries)

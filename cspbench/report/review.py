@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cspbench.errors import UserError, unknown
+from cspbench.report.standing import Standing, standings
 from cspbench.result import Result, Scored
 from cspbench.scoring import SCORES
 from cspbench.store import find_run
@@ -15,6 +16,7 @@ class Review:
     judged: int
     """How many of the rows looked at have a verdict."""
     wrong: list[Scored]
+    standing: Standing
 
 
 def review(run: Path | str, *, score: str = "em", task: int | str | None = None) -> Review:
@@ -27,7 +29,8 @@ def review(run: Path | str, *, score: str = "em", task: int | str | None = None)
     positions = range(last + 1) if task is None else [task_position(result, task)]
     rows = [row for row in folder.predictions(last) if row.task in positions]
     judged = [row for row in rows if getattr(row, score) is not None]
-    return Review(result, len(judged), [row for row in judged if not getattr(row, score)])
+    wrong = [row for row in judged if not getattr(row, score)]
+    return Review(result, len(judged), wrong, standings([(folder, result)])[folder])
 
 
 def last_position(result: Result, folder: Path) -> int:

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from cspbench.plugins import installed
 from cspbench.report import labels
-from cspbench.report.comparison import Group, conditions
+from cspbench.report.caveats import caveats
+from cspbench.report.comparison import Group
 from cspbench.report.differences import COVERS, Differences
 from cspbench.report.footnotes import Footnotes
 from cspbench.report.labels import METRICS, number, printable
-from cspbench.report.pooling import Pooled, Row, is_timed
+from cspbench.report.pooling import SECTIONS, Pooled, Row, is_timed
 from cspbench.report.published import CREDIT, Quoted, quoted_beside
 from cspbench.report.view import EXTRA_COLUMNS, View
 
 LABELS = ("Method", "Variant", "Uses")
-RANKED, BOUNDS, QUOTED = "", "Bounds", "Quoted"
+QUOTED = "Quoted"
 UNTIMED = "Runs that shared their device have no time."
 
 
@@ -57,7 +58,7 @@ def sheets(view: View) -> Iterator[Sheet]:
     for index, group in enumerate(groups):
         setup = group.setup
         own_order = tuple(setup.order) if setup.order_name == "custom" else None
-        together[conditions(setup), own_order].append(index)
+        together[group.table, own_order].append(index)
     for indices in together.values():
         indices.sort(key=lambda index: groups[index].setup.order_name != "warm")
         yield _ranking([groups[index] for index in indices], view)
@@ -68,36 +69,41 @@ def sheets(view: View) -> Iterator[Sheet]:
 
 def _ranking(groups: Sequence[Group], view: View) -> Sheet:
     """One order's group, or the warm start's beside the cold start's, ranked by the fuller."""
-    rows = [row for group in sorted(groups, key=lambda x: -len(x.rows)) for row in group.rows]
+    fullest_first = sorted(groups, key=lambda group: -len(group.rows))
+    rows = [row for group in fullest_first for row in group.ranked(view.scores)]
     with_seeds = any(len(row.entries) > 1 for row in rows)
     columns = [*METRICS.values(), *map(EXTRA_COLUMNS.__getitem__, view.columns)]
     sheet = Sheet(
         printable(labels.conditions(groups[0].setup, with_order=len(groups) == 1)),
         [labels.order(group.setup) for group in groups],
         columns + ["Seeds"] * with_seeds,
-        notes=list(_notes(groups, view, with_seeds)),
+        notes=list(_notes(fullest_first, view, with_seeds)),
     )
-    mixed = len({row.is_recorded for row in rows}) > 1
     variants: dict[str, list[Row]] = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row.setup.bound):
+    for row in sorted(rows, key=lambda row: SECTIONS.index(row.section)):
         variants[row.key].append(row)
-    footnotes = Footnotes()
+    footnotes = Footnotes(rows, view.scores)
     for own in variants.values():
-        line = Line(_labels(own, footnotes, "†" * (mixed and own[0].is_recorded)), {})
-        sheet.sections.setdefault(BOUNDS if own[0].setup.bound else RANKED, []).append(line)
+        line = Line(_labels(own, footnotes), {})
+        sheet.sections.setdefault(own[0].section, []).append(line)
         for row in own:
             seeds: Cell = (Figure(len(row.entries), str(len(row.entries))),)
             line.cells[labels.order(row.setup)] = _cells(row, view) + [seeds] * with_seeds
-    sheet.notes += ["† From the leaderboard."] * mixed + footnotes.lines()
+    sheet.notes += _below(rows, footnotes)
     if view.published:
         _quote(sheet, quoted_beside(groups[0].setup.stream, groups[0].setup.model))
     return sheet
 
 
-def _labels(rows: Sequence[Row], footnotes: Footnotes, mark: str = "") -> tuple[str, str, str]:
+def _labels(rows: Sequence[Row], footnotes: Footnotes) -> tuple[str, str, str]:
     """Of a line that shows one variant's rows."""
-    setup, variant = rows[0].setup, (rows[0].variant + footnotes.mark(rows)).strip()
-    return printable(setup.method + mark), printable(variant), printable(labels.uses(setup.needs))
+    variant = (rows[0].variant + footnotes.mark(rows)).strip()
+    return printable(rows[0].name), printable(variant), printable(rows[0].uses)
+
+
+def _below(rows: Sequence[Row], footnotes: Footnotes) -> list[str]:
+    legend = [f"{labels.RECORDED} From the leaderboard."] * any(row.mark for row in rows)
+    return footnotes.common() + legend + footnotes.numbered()
 
 
 def _cells(row: Row, view: View) -> list[Cell]:
@@ -119,28 +125,13 @@ def _notes(groups: Sequence[Group], view: View, with_seeds: bool) -> Iterator[st
     rows = [row for group in groups for row in group.rows]
     seeds = "mean ± standard deviation over seeds" if with_seeds else "of one seed"
     yield f"Scores are {'/'.join(view.scores) if view.published else 'EM/EX'} in percent, {seeds}."
-    yield from caveats(groups, rows)
+    yield from caveats(view.comparison, groups, rows, view.scores)
     if "time" in view.columns:
         results = [entry.result for row in rows for entry in row.entries]
         if devices := sorted({_device(x.environment) for x in results if is_timed(x)}):
             yield printable(f"Minutes are of learning and predicting, on {' or '.join(devices)}.")
         if not all(map(is_timed, results)):
             yield UNTIMED
-    if len({str(group.setup.versions) for group in view.comparison.groups}) > 1:
-        yield printable(f"Versions: {groups[0].setup.versions}")
-
-
-def caveats(groups: Sequence[Group], rows: Sequence[Row]) -> Iterator[str]:
-    """What a reader must know of a table that shows these rows of these groups."""
-    setup, count = groups[0].setup, sum(groups[0].setup.test_sizes)
-    if setup.limit or setup.recipe == "quick":
-        yield f"A subsample with {count} {setup.split} rows, not to be read as a full-size result."
-    if any(group.shared_databases_only for group in groups):
-        yield "EX is over the databases that all of these runs had."
-    if (executed := sum(setup.scored_rows.get("ex", ()))) < count:
-        yield f"EX covers {executed} of {count} rows."
-    if any(row.setup.bound for row in rows):
-        yield "Bounds are told the task, or keep all the data, and are not ranked."
 
 
 def _device(environment: dict[str, object]) -> str:
@@ -173,7 +164,8 @@ def _difference_sheet(differences: Differences, view: View) -> Sheet:
     baseline, order = differences.baseline, labels.order(differences.baseline.setup)
     title = f"Difference from {baseline.label}: {labels.conditions(baseline.setup)}"
     sheet = Sheet(printable(title), [order], list(METRICS.values()), notes=[COVERS])
-    footnotes = Footnotes()
+    rows = [baseline, *(row for row, _ in differences.rows)]
+    footnotes = Footnotes(rows, view.scores)
     sheet.title += footnotes.mark([baseline])
     for row, found in differences.rows:
         cells = [
@@ -185,7 +177,7 @@ def _difference_sheet(differences: Differences, view: View) -> Sheet:
             )
             for metric in METRICS
         ]
-        section = sheet.sections.setdefault(BOUNDS if row.setup.bound else RANKED, [])
+        section = sheet.sections.setdefault(row.section, [])
         section.append(Line(_labels([row], footnotes), {order: cells}))
-    sheet.notes += footnotes.lines()
+    sheet.notes += _below(rows, footnotes)
     return sheet

@@ -6,6 +6,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from cspbench.report import remarks
+from cspbench.report.coverage import coverage, presentable
 from cspbench.report.labels import METRICS, number, printable
 from cspbench.result import Result
 
@@ -29,7 +31,7 @@ def new_table(labels: Sequence[str], numbers: Sequence[str]) -> Table:
 
 def matrix_tables(result: Result) -> list[Table]:
     """The rows filled so far: EM/EX in one table where that fits, else a table for each."""
-    ahead = int(result.looks_ahead)
+    result, ahead = presentable(result), int(result.looks_ahead)
     shown = min(result.finished_tasks + ahead, len(result.order))
     together = len(result.order) <= MOST_TASKS_AS_PAIRS
     tables = []
@@ -52,16 +54,16 @@ def matrix_tables(result: Result) -> list[Table]:
 
 def metrics_table(result: Result) -> Table:
     table = new_table(["Score"], [*METRICS.values(), "Forgetting", "Rows"])
-    for score, metrics in result.metrics.items():
+    for score, metrics in presentable(result).metrics.items():
         values = [number(getattr(metrics, name)) for name in (*METRICS, "forgetting")]
-        rows = f"{sum(result.scored_rows[score])} of {sum(result.test_sizes)}"
-        table.add_row(score, *values, rows)
+        covered = coverage(result, score)
+        table.add_row(score, *values, f"{covered.judged} of {covered.rows}")
     return table
 
 
 def slices_table(result: Result) -> Table:
     table = new_table(["Final accuracy"], ["EM", "EX", "Rows"])
-    for name, part in result.slices.items():
+    for name, part in presentable(result).slices.items():
         if part.rows:
             values = (number(part.accuracy[score]) for score in ("em", "ex"))
             table.add_row(SLICES.get(name, name), *values, str(part.rows))
@@ -71,14 +73,16 @@ def slices_table(result: Result) -> Table:
 def summary(result: Result) -> list[Table | Text]:
     """All that is shown of one run."""
     tables = [*matrix_tables(result), metrics_table(result), slices_table(result)]
-    remarks = [f"Note: {note}" for note in result.notes]
+    thin = [score for score in ("em", "ex") if coverage(result, score).is_thin]
+    notes = [*result.notes, *remarks.on_coverage(result, thin), *remarks.on_answers(result)]
+    lines = [f"Note: {note}" for note in notes]
     if result.counts:
-        remarks.append(", ".join(f"{name}: {n}" for name, n in result.counts.items()) + ".")
+        lines.append(", ".join(f"{name}: {n}" for name, n in result.counts.items()) + ".")
     if usage := result.llm_usage:
-        remarks.append(
+        lines.append(
             f"{usage.calls} calls to {result.llm} read {usage.prompt_tokens} tokens and wrote "
             f"{usage.reply_tokens}. {usage.cut_off} were cut off, and {usage.failed} failed."
         )
     if result.truncated_inputs:
-        remarks.append(f"Inputs cut to max_input_tokens: {result.truncated_inputs}.")
-    return [*(x for table in tables for x in (table, Text())), *map(text, remarks)]
+        lines.append(f"Inputs cut to max_input_tokens: {result.truncated_inputs}.")
+    return [*(x for table in tables for x in (table, Text())), *map(text, lines)]

@@ -3,12 +3,15 @@
 import csv
 import io
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, fields
 from typing import Any
 
+from cspbench.method import Needs
 from cspbench.plugins import installed
 from cspbench.report import labels
+from cspbench.report.caveats import caveats
+from cspbench.report.coverage import coverage
 from cspbench.report.footnotes import notes_of
 from cspbench.report.pooling import Row
 from cspbench.report.published import quoted_beside
@@ -17,7 +20,7 @@ from cspbench.result import Metrics
 from cspbench.scoring import SCORES
 
 _FROM_SETUP = (
-    *("needs", "bound", "stream", "order", "order_name", "model", "llm", "recipe"),
+    *("bound", "stream", "order", "order_name", "other_model", "llm", "recipe"),
     *("limit", "epochs", "split", "input", "overrides"),
 )
 
@@ -25,8 +28,12 @@ _FROM_SETUP = (
 def objects(view: View) -> Iterator[dict[str, Any]]:
     for number, group in enumerate(view.comparison.groups):
         differences = view.differences[number]
-        for row in group.rows:
-            found = {"group": number, "quoted": False} | _pooled(row)
+        of_group = {
+            "ranked_by": group.ranking_score(view.scores),
+            "caveats": caveats(view.comparison, [group], group.rows, view.scores),
+        }
+        for row in group.ranked(view.scores):
+            found = {"group": number, "quoted": False} | _pooled(row, view.scores) | of_group
             for other, scores in differences.rows if differences else ():
                 if differences and other is row:
                     found["against"] = differences.baseline.label
@@ -54,7 +61,8 @@ def objects(view: View) -> Iterator[dict[str, Any]]:
                 }
 
 
-def _pooled(row: Row) -> dict[str, Any]:
+def _pooled(row: Row, scores: Sequence[str]) -> dict[str, Any]:
+    results = [entry.result for entry in row.entries]
     pools = {
         score: {x.name: row.metric(score, x.name) for x in fields(Metrics)}
         | {"novel_sql": row.novel_sql(score)}
@@ -63,13 +71,18 @@ def _pooled(row: Row) -> dict[str, Any]:
     return {
         "method": row.setup.method,
         "variant": row.variant,
+        "leaderboard": row.is_recorded,
+        "model": row.setup.other_model or row.setup.model,
         **{key: getattr(row.setup, key) for key in _FROM_SETUP},
-        "seeds": [entry.result.seed for entry in row.entries],
+        "needs": asdict(Needs()) | row.setup.needs,
+        "seeds": [result.seed for result in results],
+        "test_rows": sum(row.setup.test_sizes),
+        "covered_rows": {x: min(coverage(y, x).judged for y in results) for x in SCORES},
         "metrics": {score: {k: x.mean for k, x in own.items()} for score, own in pools.items()},
         "std": {score: {k: x.std for k, x in own.items()} for score, own in pools.items()},
         "seconds": row.seconds.mean,
         "stored_parameters": row.stored_parameters.mean,
-        "notes": notes_of([row]),
+        "notes": notes_of(row, scores),
         "folders": [str(entry.folder.path) for entry in row.entries],
     }
 
@@ -82,7 +95,7 @@ def as_csv(view: View) -> str:
     rows = []
     for found in objects(view):
         found |= {"needs": labels.uses(found.get("needs", {})), "overrides": {}, "folders": {}}
-        found["notes"] = " ".join(found.get("notes", ()))
+        found |= {key: " ".join(found.get(key, ())) for key in ("notes", "caveats")}
         metrics = found.pop("metrics")
         rows.append(dict(_flat(found | metrics)))
     columns = list(dict.fromkeys(column for row in rows for column in row))

@@ -14,8 +14,8 @@ from cspbench.config import Config
 from cspbench.errors import UserError
 from cspbench.options import parse_assignment
 from cspbench.plan import Plan, make_plan
-from cspbench.report import compare
-from cspbench.report.comparison import conditions
+from cspbench.report.comparison import conditions, finished_runs
+from cspbench.report.variants import settings_key
 from cspbench.result import Setup
 from cspbench.store import RunFolder
 from cspbench.stream import Stream
@@ -46,7 +46,7 @@ def plan_jobs(grid: Grid, common: Config, *, recorded: Collection[Path] = ()) ->
         raise UserError(f"That is {count} runs, and a sweep takes at most {MOST_RUNS}.")
     if not count:
         raise UserError("A sweep needs a method, a stream, an order and a seed.")
-    known = {_row(x.stored) for group in compare(recorded).groups for x in group.entries}
+    known = {_row(result) for _, result in finished_runs(recorded, left_out=[])}
 
     jobs: dict[Path, Job] = {}
     # Methods change slowest, so that runs side by side seldom wait for one shared first task.
@@ -71,9 +71,9 @@ def _out(config: Config) -> Path:
 
 
 def _row(setup: Setup) -> object:
-    """A record stands for a run even after the method's code has been tidied."""
-    how = setup.method, repr(sorted(setup.overrides.items())), setup.llm
-    return conditions(setup), tuple(setup.order), how, setup.seed
+    """A record stands for a run that would be its copy on the leaderboard: with the same value of
+    every option, even after the method's code has been tidied."""
+    return conditions(setup), tuple(setup.order), settings_key(setup), setup.seed
 
 
 def _as_ranked(plan: Plan) -> Setup:

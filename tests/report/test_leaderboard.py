@@ -94,7 +94,7 @@ def test_dev_runs_stay_off_and_no_other_readme_is_overwritten(record, make, comm
 
 
 def test_records_of_later_code_join_their_row(record, make, amend, command):
-    later = {"method_code": "later", "options": {"new": 1}, "environment": {"new": "key"}}
+    later = {"method_code": "later", "environment": {"new": "key"}}
     for seed in (0, 1):
         run = amend(make("routed", seed=seed).path, **later)
         assert command("leaderboard", "add", run).status == 0
@@ -116,12 +116,54 @@ def test_a_users_edit_of_a_method_stands_apart_from_its_record(record, amend, co
     }
 
 
+def test_records_are_never_averaged_into_a_users_row(record, make, command):
+    make("routed", seed=1)
+    rows = json.loads(command("compare", "--format=json").out)
+    assert [(x["leaderboard"], x["seeds"]) for x in rows] == [(False, [0, 1])]
+    shutil.rmtree(Path("runs", record.name))
+    for flags in ([], ["--leaderboard"]):
+        rows = json.loads(command("compare", "--format=json", *flags).out)
+        assert {(x["leaderboard"], *x["seeds"]) for x in rows} == {(True, 0), (False, 1)}
+    for form, marked in (("table", "routed†"), ("md", "routed†"), ("latex", r"routed\dag{}")):
+        # Once in the ranking, and once among the differences.
+        assert command("compare", f"--format={form}", "--against=routed").out.count(marked) == 2
+    assert "<h3>routed†</h3>" in command("compare", "--format=html").out
+    assert "Difference from routed†" in command("compare", "--against=routed†").out
+
+
+def test_a_leaderboards_row_keeps_the_seed_that_the_user_has_too(record, make, command):
+    command("leaderboard", "add", make("routed", seed=1, out="elsewhere").path)
+    rows = json.loads(command("compare", "--format=json").out)
+    assert {(x["leaderboard"], *x["seeds"]) for x in rows} == {(True, 0, 1), (False, 0)}
+
+
+def test_a_record_with_other_databases_still_compares(record, make, amend, command):
+    def covered(**copies):
+        amend(record, data={"databases": databases | copies})
+        rows = json.loads(command("compare", "--format=json").out)
+        assert {x["group"] for x in rows} == {0}
+        return {x["leaderboard"]: (x["covered_rows"]["ex"], x["metrics"]["ex"]) for x in rows}
+
+    shutil.rmtree("runs")
+    folder = make()
+    databases, first = folder.result().data.databases, "crop"
+    others = sum(x.db_id != first for x in folder.predictions(2))
+    assert [count for count, _ in covered(**{first: "edited"}).values()] == [others] * 2
+    assert f"not compared on the database {first}" in command("compare").out
+    found = covered(**dict.fromkeys(databases, "edited"))
+    assert found[False][0] == 27 and found[False][1]["acc_a"] == pytest.approx(400 / 9)
+    assert found[True][0] == 0 and found[True][1]["acc_a"] is None
+    del databases[first]
+    assert covered()[False][0] == others
+
+
 def test_a_record_of_the_first_release_opens_whole(command):
     record = find_run(Path(__file__).parent / "records")
     result = record.result()
     assert (result.format, result.method, result.finished_tasks) == (1, "peft", 7)
     assert len(record.predictions(6)) == sum(result.test_sizes) == 168
-    assert "8.9 / 7.7" in command("compare", record.path, "--format=md").out
+    shown = command("compare", record.path, "--format=md").out
+    assert "8.9 / 7.7" in shown and "another version of the method's code" in shown
 
 
 def test_the_page_is_not_stale():
@@ -134,3 +176,4 @@ def test_every_record_follows_from_its_predictions(reference, command):
     verified = command("leaderboard", "verify")
     assert verified.status == 0, verified.err
     assert verified.out.count("Verified") == len(list(installed_board().glob("*/result.json")))
+    assert command("leaderboard", "verify", Path(__file__).parent / "records").status == 0

@@ -1,5 +1,6 @@
 """The page's tables and its ledger, made from altered copies of one full-size record."""
 
+import json
 import re
 import shutil
 from itertools import count
@@ -9,6 +10,9 @@ import pytest
 
 from cspbench.leaderboard import installed_board
 from cspbench.leaderboard.page import page
+from cspbench.options import flatten, resolve
+from cspbench.plugins import installed
+from cspbench.source_code import code_digest
 
 RECORD = "sft-combined-cold-standard-seed0-36551484c8"
 FRONT, OTHERS, ABLATIONS = "Methods at", "Other streams", "Ablations"
@@ -17,7 +21,7 @@ LEDGER, NOT_RUN = "Ours against", "Not yet run"
 
 @pytest.fixture
 def add(tmp_path, amend):
-    """Each record is later than the one before."""
+    """Each record is later than the one before, and at today's defaults unless changed."""
     numbers = count()
 
     def add(score=25.0, **changes):
@@ -25,7 +29,11 @@ def add(tmp_path, amend):
         folder = shutil.copytree(installed_board() / RECORD, tmp_path / f"record-{number}")
         metrics = {name: {"acc_a": score} for name in ("em", "em_paper")}
         amend(folder, metrics=metrics, environment={"added": str(number)})
-        amend(folder, options=changes.get("overrides", {}))
+        method = installed().methods.get(changes.get("method"), installed().method("sft"))
+        options = flatten(resolve(method, "standard", changes.get("overrides", {})))
+        result = json.loads((path := folder / "result.json").read_text())
+        result |= {"options": options, "method_code": code_digest(method)}
+        path.write_text(json.dumps(result))
         amend(folder, **changes)
 
     return add
@@ -39,32 +47,53 @@ def table(text, heading):
 
 def test_the_front_has_each_method_once_and_the_rest_is_below(add, tmp_path):
     add(25.0), add(27.0, seed=1, method_code="later"), add(46.0, method="emar")
-    add(32.0, overrides={"backbone.lr": 3e-4}, notes=["Tried on test rows."])
+    add(32.0, overrides={"backbone.lr": 0.0123}, notes=["Tried on test rows."])
     add(44.0, order=list(range(7)), order_name="warm")
     add(99.0, limit=24)
     text = page(tmp_path)
-    assert [x[:2] for x in table(text, FRONT)] == [["emar", "46.0"], ["sft", "26.0 ±1.4"]]
+    assert [x[:2] for x in table(text, FRONT)] == [["emar", "46.0"], ["sft (note 1)", "26.0 ±1.4"]]
     assert [x[:2] for x in table(text, OTHERS)] == [["sft", "44.0"]]
-    assert [x[0] for x in table(text, ABLATIONS)] == ["**sft**", "sft backbone.lr=0.0003 (note 1)"]
-    assert "Note 1: Tried on test rows." in text and "Minutes" not in text
+    assert [x[0] for x in table(text, ABLATIONS)] == [
+        "**sft** (note 1)",
+        "sft backbone.lr=0.0123 (note 2)",
+    ]
+    assert "code than the installed one. (cold start, seed 1)" in text
+    assert "Note 2: Tried on test rows." in text and "Minutes" not in text
 
 
-def test_a_changed_default_takes_the_front_and_is_not_pooled_with_the_old(add, tmp_path):
-    add(40.0), add(30.0, seed=1, options={"backbone.lr": 3e-4})
+def test_a_former_default_has_the_front_only_until_a_record_has_todays(add, tmp_path):
+    def figures(heading):
+        return [x[3 if heading == LEDGER else 1] for x in table(page(tmp_path), heading)]
+
+    add(40.0, options={"backbone.lr": 0.0123})
+    assert table(page(tmp_path), FRONT)[0][:2] == ["sft backbone.lr=0.0123", "40.0"]
+    assert "Made when backbone.lr was 0.0123 by default" in page(tmp_path)
+    add(30.0, seed=1), add(40.0, seed=2, options={"backbone.lr": 0.0123})
+    assert figures(FRONT) == figures(LEDGER) == ["30.0"]
+    assert figures(ABLATIONS) == ["30.0", "40.0 ±0.0"]
+
+
+def test_the_latest_record_of_a_method_that_is_not_installed_has_the_front(add, tmp_path):
+    add(40.0, method="mine", options={"k": 1}), add(30.0, method="mine", options={"k": 2})
+    assert [x[:2] for x in table(page(tmp_path), FRONT)] == [["mine k=2", "30.0"]]
+
+
+def test_what_is_true_of_every_record_is_said_once(add, tmp_path):
+    add(method_code="old"), add(method="emar", method_code="old")
+    add(method_code="old", order=list(range(7)), order_name="warm")
     text = page(tmp_path)
-    assert [x[1] for x in table(text, FRONT)] == ["30.0"]
-    assert [x[1] for x in table(text, ABLATIONS)] == ["30.0", "40.0"]
+    assert text.count("another version of the method's code") == 1 and "(note" not in text
 
 
 def test_the_ledger_has_matches_misses_and_what_is_not_run(add, tmp_path):
     add(36.9), add(30.8, overrides={"pet": "lora"}), add(10.0, method="mine")
-    add(39.9, overrides={"backbone.lr": 3e-4})
+    add(39.9, overrides={"backbone.lr": 0.0123})
     add(39.9, model="google-t5/t5-small"), add(39.9, limit=24)
     text = page(tmp_path)
     assert table(text, LEDGER) == [
         ["sft", "combined, cold", "matches", "36.9", "39.9", "-3.0"],
         ["sft pet=lora", "combined, cold", "**misses**", "30.8", "27.7", "+3.1"],
-        ["mine", "combined, cold", "not in the paper", "10.0", "-", "-"],
+        ["mine (note 1)", "combined, cold", "not in the paper", "10.0", "-", "-"],
     ]
     assert ["sft", "", "51.0", "49.6", "51.9"] in table(text, NOT_RUN)
     assert ["fusion pet=adapter", "22.0", "35.0", "25.7", "41.1"] in table(text, NOT_RUN)

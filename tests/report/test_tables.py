@@ -170,7 +170,7 @@ def test_names_stay_text(make, amend, command, hostile):
 
     (row,) = csv.DictReader(io.StringIO(command("compare", "--format=csv").out))
     assert row["stream"] == f"'{plain}" and float(row["em_acc_a"]) == 0
-    assert row["notes"] == f"'{plain}"
+    assert row["notes"].startswith(f"'{plain}")
 
     parser = MarkdownIt("commonmark").enable("table")
     inline = [x for x in parser.parse(command("compare", "--format=md").out) if x.children]

@@ -1,0 +1,24 @@
+"""What a reader must know of one run's numbers, from the counts in its result."""
+
+from collections.abc import Iterable, Iterator
+
+from cspbench.report import labels
+from cspbench.report.coverage import coverage
+from cspbench.result import Result
+
+
+def on_coverage(result: Result, scores: Iterable[str]) -> Iterator[str]:
+    for score in scores:
+        if (covered := coverage(result, score)).judged < covered.rows:
+            yield covered.remark(labels.score(score))
+
+
+def on_answers(result: Result) -> Iterator[str]:
+    counts = {
+        "Test rows that are also training rows": result.rows_in_training,
+        "Test rows whose input lacks a table that gold needs": result.rows_lacking_tables,
+        "Answers cut at the limit on tokens": result.cut_answers,
+    }
+    yield from (f"{what}: {count}." for what, count in counts.items() if count)
+    if result.other_model:
+        yield f"The answers are by {result.other_model}, not {result.model}, so there is no FWT."
