@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cspbench.catalog import open_read_only, read_database
 from cspbench.errors import UserError
+from cspbench.fitting import fitted
 from cspbench.llm import LLM, find_engine
 from cspbench.method import Method, Prediction, Routing
 from cspbench.observer import Observer
@@ -65,10 +66,12 @@ class TrainedRun:
             raise UserError("The question is empty.")
         path = Path(database).expanduser()
         schema = read_database(path)
-        asked = Question(
+        whole = Question(
             text=text, input=schema.input_for(text), database=schema, task=self._task_id(task)
         )
         method, runtime = self.method, self.method.backend.runtime
+        codec, limit = method.backend.parser.codec, runtime.options.max_input_tokens
+        asked = fitted(whole, lambda text: len(codec.source(text)), limit)
         runtime.truncated.clear()
         runtime.start_task()
         method.rng = runtime.start_stage(self._run.position, "predict")
@@ -78,8 +81,13 @@ class TrainedRun:
         notes = list(self._run.notes)
         if self.result.input == "published":
             notes.append("The run read the stream's published inputs; this is a whole schema.")
+        if asked.input != whole.input:
+            notes.append(
+                f"The schema passes max_input_tokens ({limit}), so the parser read only the tables "
+                "and columns that best match the question."
+            )
         if runtime.truncated:
-            notes.append("The input passed max_input_tokens, so the schema lost its beginning.")
+            notes.append("The input passed max_input_tokens, so it lost its beginning.")
         with closing(Sandbox()) as sandbox:
             found = sandbox.run(path, prediction.sql, limits.GOLD_EFFORT)
         if found is None:

@@ -34,7 +34,8 @@ def fitted(row: Q, count: TokenCounter, limit: int) -> Q:
         return row
 
     overhead = count("")
-    room, chosen = limit - count(f"| {question}"), []
+    room = limit - count(f"| {question}")
+    chosen: list[tuple[int, int]] = []
     named: set[int] = set()
     for index, column in _best_first(database, question):
         table = database.tables[index]

@@ -8,15 +8,19 @@ from functools import lru_cache
 
 from cspbench.database import Database
 
-NAME_WEIGHT = 2.0
+NAME_WEIGHT = 4.0
 """A table's own name counts this many times as much as one of its columns."""
-NEIGHBOUR_SHARE = 0.25
-"""What a table gains of the score of a table that a foreign key joins it to."""
+NEIGHBOUR_SHARE = 0.4
+"""What a table gains of the score of a table that a key joins it to."""
+MOST_SHARING_A_KEY = 8
+PREFIX = 4
+"""Words that begin with the same letters match in part, as `inst` does "institution"."""
 
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|\d+|[^\W\d_\u3040-\u9fff]+")
-_ENDING = re.compile(r"(?<=...)(ies|ing|ed|es|(?<!s)s|e|y)$")
+_ENDING = re.compile(r"(?<=...)(i?ed?|y|ing)?((?<!s)s)?$")
+_KEY_LIKE = re.compile(r".(id|code|key|no)$", re.IGNORECASE)
 
 
 class Relevance:
@@ -37,15 +41,12 @@ class Relevance:
             for word, weight in weights.items():
                 self._places[word].append((index, weight * self._rarity[word]))
 
-        position = {table.name: index for index, table in enumerate(self._tables)}
         self._neighbours: dict[int, set[int]] = defaultdict(set)
         self._keys: set[tuple[int, str]] = set()
-        for key in database.foreign_keys:
-            one, other = position[key.table], position[key.target_table]
-            self._keys |= {(one, key.column), (other, key.target_column)}
-            if one != other:
-                self._neighbours[one].add(other)
-                self._neighbours[other].add(one)
+        for joined in _joined_columns(database):
+            self._keys.update(joined)
+            for index, _ in joined:
+                self._neighbours[index].update(other for other, _ in joined if other != index)
 
     def table_scores(self, question: str) -> list[float]:
         own = [0.0] * len(self._tables)
@@ -77,6 +78,21 @@ class Relevance:
         return ((word, self._rarity[word] / total) for word in words)
 
 
+def _joined_columns(database: Database) -> list[list[tuple[int, str]]]:
+    """Its foreign keys or, if it declares none, key-like columns that a few tables share."""
+    position = {table.name: index for index, table in enumerate(database.tables)}
+    declared = [
+        [(position[key.table], key.column), (position[key.target_table], key.target_column)]
+        for key in database.foreign_keys
+        if key.table in position and key.target_table in position
+    ]
+    namesakes = defaultdict(list)
+    for index, table in enumerate(database.tables):
+        for column in filter(_KEY_LIKE.search, table.columns):
+            namesakes[column.lower()].append((index, column))
+    return declared or [same for same in namesakes.values() if 1 < len(same) <= MOST_SHARING_A_KEY]
+
+
 def _rarities(documents: Sequence[Sequence[str]]) -> dict[str, float]:
     counts = Counter(word for words in documents for word in words)
     return {word: math.log(1 + len(documents) / count) for word, count in counts.items()}
@@ -84,6 +100,7 @@ def _rarities(documents: Sequence[Sequence[str]]) -> dict[str, float]:
 
 @lru_cache(2**16)
 def _words(text: str) -> tuple[str, ...]:
-    """Different stems, in order, so that sums over them are the same in every process."""
+    """Stems and prefixes, once each and in order, so that sums are the same in every process."""
     words = _WORD.findall(_CAMEL_HUMP.sub(" ", text).casefold())
-    return tuple(dict.fromkeys(_ENDING.sub("", word) for word in words))
+    stems = [_ENDING.sub("", word) for word in words]
+    return tuple(dict.fromkeys([*stems, *(stem[:PREFIX] for stem in stems)]))

@@ -1,9 +1,14 @@
-"""Which SQL constructs a query uses, and which tables."""
+"""Which SQL constructs a query uses, and which tables and columns."""
 
 import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from cspbench.scoring.sql_text import tokens
 
 _QUOTED = r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]"""
 _QUOTED_OR_COMMENT = re.compile(rf"({_QUOTED})|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_OTHER_CLAUSES = {"select", "with", "values", "where", "group", "window", "order", "limit"}
 
 # In the order they are taught.
 SKILLS = {
@@ -24,6 +29,33 @@ def skill_of(sql: str) -> str:
 
 
 def tables_in(sql: str) -> set[str]:
-    """The names after FROM and JOIN, in lower case."""
-    names = re.findall(rf"{_QUOTED}|\b(?:from|join)\s+({_QUOTED}|\w+)", sql.lower())
-    return {name.strip("'\"`[]") for name in names if name}
+    """The names that FROM clauses list, in lower case."""
+    return {name for name, is_table in _names(sql) if is_table}
+
+
+def columns_in(sql: str) -> set[str]:
+    """Every word that may be a column's name, in lower case. Keywords and aliases are too."""
+    return {name for name, is_table in _names(sql) if not is_table}
+
+
+def _names(sql: str) -> Iterator[tuple[str, bool]]:
+    """Each word, unquoted, and whether it stands where a table does."""
+    words = [token[0].lower() for token in tokens(sql)]
+    in_from, table_next = [False], False  # One for each open bracket.
+    for word, following in pairwise([*words, ""]):
+        if word == "(":
+            in_from.append(table_next)
+        elif word == ")":
+            in_from = in_from[:-1] or [False]
+        elif word in ("from", "join") or (word == "," and in_from[-1]):
+            in_from[-1] = table_next = True
+        elif word in _OTHER_CLAUSES:
+            in_from[-1] = table_next = False
+        elif word != "." and following != ".":
+            if table_next or not (word[0] == "'" or following == "("):
+                yield _unquoted(word), table_next
+            table_next = False
+
+
+def _unquoted(word: str) -> str:
+    return word[1:-1].replace(word[0] * 2, word[0]) if word[0] in "'\"`[" else word

@@ -1,5 +1,7 @@
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -84,6 +86,27 @@ def test_the_database_is_only_read_and_text_stays_text(cli, echo, farm, tmp_path
     )
     assert cli("ask", echo[0], "--db", tmp_path / "absent.db", "x").status == 2
     assert cli("ask", echo[0], "--db", database, " ").status == 2
+
+
+def test_a_long_schema_keeps_the_table_asked_about(brief_run, farm, tmp_path):
+    class Reads(Method):
+        def learn(self, task):
+            pass
+
+        def predict(self, questions):
+            return [question.input for question in questions]
+
+    names = [f"t{number}" for number in range(300)]
+    names[150] = "invoice"
+    with closing(sqlite3.connect(tmp_path / "big.db")) as connection:
+        tables = "".join(f"CREATE TABLE {name} (a, b);" for name in names)
+        connection.executescript(f"BEGIN; {tables} COMMIT;")
+    trained = TrainedRun(brief_run(Reads, order=[0], limit=1), method=Reads)
+    reply = trained.ask("How many invoices?", tmp_path / "big.db")
+    assert "invoice: a, b" in reply.sql
+    assert 500 < len(trained.method.backend.parser.codec.source(reply.sql)) <= 512
+    assert ["best match the question" in note for note in reply.notes] == [True]
+    assert trained.ask("How many?", farm).notes == []
 
 
 def test_a_file_is_executed_only_if_this_user_ran_it(cli, echo, farm, tmp_path, monkeypatch):
