@@ -10,10 +10,13 @@ import typer
 from rich.table import Table
 
 from cspbench.catalog import data_home, imported_folder
+from cspbench.cli import flags
 from cspbench.cli.console import out, say
 from cspbench.cli.listing import report_failures
 from cspbench.data import ensure, find_stream
 from cspbench.plugins import installed
+from cspbench.recipes import RECIPES
+from cspbench.settings import CommonOptions
 from cspbench.stream import Splits
 
 app = typer.Typer(help="Get data, audit a stream, or build one.", no_args_is_help=True)
@@ -44,7 +47,7 @@ def import_(
     from cspbench.data.importing import import_paths
 
     report_failures()
-    import_paths(paths, list(installed().sources.values()), say)
+    import_paths(paths, list(installed().sources.values()), _say)
     _show_sources()
 
 
@@ -52,18 +55,29 @@ def import_(
 def audit(
     stream: Annotated[str, typer.Argument(help="A stream's name, or a folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print every row id, as JSON.")] = False,
+    model: flags.Model = None,
+    style: flags.Input = None,
+    max_input_tokens: Annotated[
+        int, typer.Option(min=1, help="The run's option of that name.")
+    ] = CommonOptions.model_fields["max_input_tokens"].default,
 ) -> None:
     """Count the test rows that are leaked, unanswerable or hard to judge."""
     from cspbench.data import audit as auditing
+    from cspbench.data.reading import Reading
 
     report_failures()
     found = find_stream(stream)
     ensure(found.sources)
     tasks = found.load()
-    findings = auditing.audit(tasks)
+    model = model or RECIPES[found.default_recipe].model
+    reading = Reading(style or found.default_input, model, max_input_tokens)
+    findings = auditing.audit(tasks, reading, _say)
     if as_json:
         report = {
             "stream": found.name,
+            "input": reading.style,
+            "model": model,
+            "max_input_tokens": reading.limit,
             "tasks": [{"name": task.name, **_sizes(task)} for task in tasks],
             "counts": {finding.key: len(finding.rows) for finding in findings},
             "rows": {finding.key: [row.id for row in finding.rows] for finding in findings},
@@ -72,16 +86,17 @@ def audit(
         return
     _show_tasks(tasks)
     table = Table("", box=None, pad_edge=False)
-    table.add_column(found.name, justify="right")
+    table.add_column(_escaped(found.name), justify="right")
     for finding in findings:
         table.add_row(finding.label, f"{len(finding.rows):,}")
     out.print()
     out.print(table)
+    _print(f"With --input {reading.style}, and {reading.limit:,} tokens of {model}.")
     for finding in findings:
         if 0 < len(finding.rows) <= _FEW_ROWS and len(finding.rows) < len(findings[0].rows):
             out.print(f"\n{finding.label}:")
             for row in finding.rows:
-                out.print(_one_line(f"  {row.id}  {row.database.id}  {row.sql}"), soft_wrap=True)
+                _print(f"  {row.id}  {row.database.id}  {row.sql}")
 
 
 @app.command()
@@ -117,28 +132,39 @@ def build(
         by=by.value, tasks=tasks, seed=seed, unlabelled=unlabelled, all_databases=all_databases
     )
     data = read_dataset(dataset, db)
-    say(f"Read {len(data.examples):,} rows from {', '.join(file.name for file in data.files)}.")
+    _say(f"Read {len(data.examples):,} rows from {', '.join(file.name for file in data.files)}.")
     if data.absent:
         names = ", ".join(sorted(data.absent))
-        say(f"Left out {data.absent.total():,} more, whose databases have no SQLite file: {names}.")
+        _say(
+            f"Left out {data.absent.total():,} more, whose databases have no SQLite file: {names}."
+        )
     built = building.build(data.examples, plan)
     if dropped := len(data.examples) - sum(len([*task.rows()]) for task in built):
-        say(f"Left out {dropped:,} on databases that some task lacks. --all-databases keeps them.")
+        _say(f"Left out {dropped:,} on databases that some task lacks. --all-databases keeps them.")
     write_folder(built, folder)
     _show_tasks(built)
-    say(f"Wrote {folder}. Pass it to `cspbench run` as --stream.")
+    _say(f"Wrote {folder}. Pass it to `cspbench run` as --stream.")
 
 
-def _one_line(text: str) -> str:
-    """Line breaks and terminal codes are shown as escapes, not acted on."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def _escaped(text: str) -> str:
+    from cspbench.report.labels import printable  # Not at the top, where every command would wait.
+
+    return printable(text)
+
+
+def _print(line: str) -> None:
+    out.print(_escaped(line), soft_wrap=True)
+
+
+def _say(line: str) -> None:
+    say(_escaped(line))
 
 
 def _show_sources() -> None:
-    out.print(f"In {data_home()}:", soft_wrap=True)
+    _print(f"In {data_home()}:")
     for source in installed().sources.values():
         state = "imported" if imported_folder(source.name) else f"missing ({source.address})"
-        out.print(f"  {source.name}: {state}", soft_wrap=True)
+        _print(f"  {source.name}: {state}")
 
 
 def _sizes(task: Splits) -> dict[str, int]:
@@ -156,5 +182,5 @@ def _show_tasks(tasks: Sequence[Splits]) -> None:
     for name in _sizes(tasks[0]):
         table.add_column(name.capitalize(), justify="right")
     for task in tasks:
-        table.add_row(task.name, *(f"{size:,}" for size in _sizes(task).values()))
+        table.add_row(_escaped(task.name), *(f"{size:,}" for size in _sizes(task).values()))
     out.print(table)

@@ -1,17 +1,20 @@
 """Counts what a reader of a stream's scores should know about its test rows."""
 
-import re
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import compress
 
 from cspbench.catalog import open_read_only
-from cspbench.data.skills import tables_in
+from cspbench.data.leaks import rows_in_training
+from cspbench.data.omissions import lacks_column, lacks_table
+from cspbench.data.reading import NoTokenizerError, Reading
 from cspbench.database import Database
 from cspbench.scoring import Scorer, canonical
 from cspbench.spelling import quoted
-from cspbench.stream import Example, Splits
+from cspbench.stream import Example, InputStyle, Splits
 
 
 @dataclass(frozen=True)
@@ -21,52 +24,98 @@ class Finding:
     rows: list[Example]
 
 
-def audit(tasks: Sequence[Splits]) -> list[Finding]:
+def audit(
+    tasks: Sequence[Splits],
+    reading: Reading | None = None,
+    note: Callable[[str], None] = warnings.warn,
+) -> list[Finding]:
+    """By default the inputs are "full" if every row shows its whole schema, else "published".
+
+    If a tokenizer is needed and cannot be had, `note` is told, and its two findings are left out.
+    """
     test = [row for task in tasks for row in task.test]
-    trained = {task.name: {row.database.id for row in task.train} for task in tasks}
-    task_of = {row.id: task.name for task in tasks for row in task.test}
-    tasks_using = Counter(database for databases in trained.values() for database in databases)
+    trained = [{row.database.id for row in task.train} for task in tasks]
+    # By position, since neither the names of tasks nor the ids of rows need differ.
+    own = [
+        row.database.id in databases
+        for task, databases in zip(tasks, trained, strict=True)
+        for row in task.test
+    ]
+    tasks_using = Counter(database for databases in trained for database in databases)
     seen = {(row.database.id, canonical(row.sql)) for task in tasks for row in task.train}
     is_empty = cache(_is_empty)
     with Scorer() as scorer:
-        status = {row.id: scorer.gold_status(row.database, row.sql) for row in test}
+        statuses = [scorer.gold_status(row.database, row.sql) for row in test]
 
-    checks: dict[str, tuple[str, Callable[[Example], bool]]] = {
-        "test_rows": ("Test rows", lambda row: True),
-        "database_in_training": (
-            "Their database is in the same task's training rows",
-            lambda row: row.database.id in trained[task_of[row.id]],
+    def where(holds: Iterable[bool]) -> list[Example]:
+        return list(compress(test, holds))
+
+    def gold_is(status: str, rules: str | None = None) -> list[Example]:
+        found = where(other == status for other in statuses)
+        return [row for row in found if rules in (None, row.database.rules)]
+
+    return [
+        Finding("test_rows", "Test rows", test),
+        Finding(
+            "database_in_training", "Their database is in the same task's training rows", where(own)
         ),
-        "database_in_other_tasks": (
+        Finding(
+            "database_in_other_tasks",
             "Their database is in another task's training rows",
-            lambda row: (
-                tasks_using[row.database.id] > (row.database.id in trained[task_of[row.id]])
-            ),
+            where(tasks_using[row.database.id] > x for row, x in zip(test, own, strict=True)),
         ),
-        "sql_in_training": (
+        Finding(
+            "question_in_training",
+            "Their question is in the training or dev rows",
+            rows_in_training(tasks),
+        ),
+        Finding(
+            "sql_in_training",
             "Their gold SQL is in the training rows (a paraphrase)",
-            lambda row: (row.database.id, canonical(row.sql)) in seen,
+            where((row.database.id, canonical(row.sql)) in seen for row in test),
         ),
-        "database_empty": (
+        Finding(
+            "database_empty",
             "They are on a database with no rows",
-            lambda row: is_empty(row.database),
+            where(is_empty(row.database) for row in test),
         ),
-        "gold_empty": (
-            "Spider gold returns no rows",
-            lambda row: status[row.id] == "empty" and row.database.rules == "spider",
-        ),
-        "wikisql_gold_empty": (
-            "WikiSQL gold returns no rows",
-            lambda row: status[row.id] == "empty" and row.database.rules == "wikisql",
-        ),
-        "input_omits_table": ("The input omits a table that gold needs", _input_omits_table),
-        "gold_fails": ("Gold does not run (no EX verdict)", lambda row: status[row.id] == "fails"),
-        "database_absent": (
+        Finding("gold_empty", "Spider gold returns no rows", gold_is("empty", "spider")),
+        Finding("wikisql_gold_empty", "WikiSQL gold returns no rows", gold_is("empty", "wikisql")),
+        *_omissions(test, reading or Reading(_own_style(test)), note),
+        Finding("gold_fails", "Gold does not run (no EX verdict)", gold_is("fails")),
+        Finding(
+            "database_absent",
             "Their database is not on this machine (no EX verdict)",
-            lambda row: status[row.id] == "absent",
+            gold_is("absent"),
         ),
-    }
-    return [Finding(key, label, [*filter(holds, test)]) for key, (label, holds) in checks.items()]
+    ]
+
+
+def _own_style(rows: Sequence[Example]) -> InputStyle:
+    whole = all(row.input == row.database.input_for(row.text) for row in rows)
+    return "full" if whole else "published"
+
+
+def _omissions(
+    test: Sequence[Example], reading: Reading, note: Callable[[str], None]
+) -> list[Finding]:
+    tables = Finding("input_omits_table", "The input omits a table that gold needs", [])
+    columns = Finding("input_omits_column", "It has gold's tables, but omits a column", [])
+    try:
+        for row in test:
+            handed, count = reading.of(row)
+            if lacks_table(handed, count, reading.limit):
+                tables.rows.append(row)
+            elif lacks_column(handed, count, reading.limit):
+                columns.rows.append(row)
+    except NoTokenizerError as error:
+        note(
+            f"What the inputs omit was not counted. Some may pass {reading.limit} tokens, and the "
+            f"tokenizer of {reading.model} cannot be loaded: {error} "
+            "With no network, give --model a folder that holds it."
+        )
+        return []
+    return [tables, columns]
 
 
 def _is_empty(database: Database) -> bool:
@@ -78,10 +127,3 @@ def _is_empty(database: Database) -> bool:
             connection.execute(f"SELECT 1 FROM {quoted(name)} LIMIT 1").fetchone()
             for (name,) in connection.execute(listing).fetchall()
         )
-
-
-def _input_omits_table(row: Example) -> bool:
-    if row.database.rules == "wikisql":  # It has one table, which the input need not name.
-        return False
-    needed = tables_in(row.sql) & {table.name.lower() for table in row.database.tables}
-    return any(not re.search(rf"(^|; ){re.escape(name)}: ", row.input.lower()) for name in needed)

@@ -10,10 +10,14 @@ import pytest
 from cspbench.data import find_stream
 from cspbench.data.audit import audit
 from cspbench.data.importing import import_paths
+from cspbench.data.omissions import lacks_table
+from cspbench.data.reading import Reading
 from cspbench.files import digest
 from cspbench.plugins import installed
 from cspbench.scoring import canonical
 from cspbench_streams.sources import C3
+
+SMALL = "google-t5/t5-small"
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +72,12 @@ def test_ids_are_unique(streams):
         ("test_rows", (2720, 1626)),
         ("database_in_training", (2720, 1469)),
         ("database_in_other_tasks", (0, 0)),
+        ("question_in_training", (11, 3)),
         ("sql_in_training", (1442, 610)),
         ("database_empty", (514, 111)),
         ("gold_empty", (495, 131)),
         ("input_omits_table", (154, 51)),
+        ("input_omits_column", (61, 25)),
         ("gold_fails", (2, 1)),
     ],
 )
@@ -82,9 +88,21 @@ def test_the_audit_of_the_published_streams(audits, key, expected):
 @pytest.fixture(scope="module")
 def audits(streams):
     return [
-        {finding.key: len(finding.rows) for finding in audit(streams[name])}
+        {x.key: len(x.rows) for x in audit(streams[name], Reading("published", SMALL))}
         for name in ("spider", "combined")
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "cut", "fitted"), [("spider-clean", 14, 2), ("spider-skills", 8, 0)]
+)
+def test_fitting_keeps_tables_that_a_cut_would_lose(streams, name, cut, fitted):
+    def lacking(style):
+        reading = Reading(style, SMALL)
+        rows = (reading.of(row) for task in streams[name] for row in task.test)
+        return sum(lacks_table(row, count, reading.limit) for row, count in rows)
+
+    assert (lacking("published"), lacking("full")) == (cut, fitted)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,71 @@
+"""What a run's model would read of a row, worked out without loading its weights."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from cspbench.errors import UserError
+from cspbench.fitting import TokenCounter, fitted
+from cspbench.model_source import find_model
+from cspbench.recipes import RECIPES
+from cspbench.settings import CommonOptions
+from cspbench.stream import Example, InputStyle
+
+_RARE_CHARACTER = re.compile(r"[^A-Za-z0-9 ,.:;?'_|()-]")
+_ESCAPE_BYTES = len("•1114111•".encode())
+
+
+class NoTokenizerError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings of a run that decide what is read."""
+
+    style: InputStyle
+    model: str = RECIPES["standard"].model
+    limit: int = CommonOptions.model_fields["max_input_tokens"].default
+
+    def of(self, row: Example) -> tuple[Example, TokenCounter]:
+        """The row as a method gets it, and a counter that can tell whether it is cut.
+
+        The tokenizer may need a download, so it is loaded only if an input may be too long.
+        """
+        if self.style == "full":
+            row = replace(row, input=row.database.input_for(row.text))
+        if most_tokens(row.input) <= self.limit:
+            return row, most_tokens
+        return fitted(row, self._count, self.limit) if self.style == "full" else row, self._count
+
+    @cached_property
+    def _count(self) -> TokenCounter:
+        from cspbench.backend.text import Codec
+
+        try:
+            codec = Codec(_tokenizer(find_model(self.model).location))
+        except Exception as error:  # The tokenizers library raises a bare one for a damaged file.
+            raise NoTokenizerError(str(error).partition("\n")[0]) from error
+        if codec.decode(codec.target("select 1")) != "select 1":
+            raise NoTokenizerError("It has none that works.")
+        return lambda text: len(codec.source(text))
+
+
+def _tokenizer(location: str) -> Any:
+    """From its file if that is here, since the backend's loader imports torch and asks the Hub."""
+    from transformers import PreTrainedTokenizerFast
+    from transformers.utils.hub import cached_file
+
+    with suppress(OSError):
+        if file := cached_file(location, "tokenizer.json", local_files_only=True):
+            return PreTrainedTokenizerFast(tokenizer_file=file)
+    from cspbench.backend.weights import load_tokenizer
+
+    return load_tokenizer(location)
+
+
+def most_tokens(text: str) -> int:
+    """A token for each byte as the backend spells it, one for the first space, and both ends."""
+    return len(text) + _ESCAPE_BYTES * len(_RARE_CHARACTER.findall(text)) + 3
