@@ -67,6 +67,8 @@ class Method(ABC):
     """Whether it is a ceiling to compare with. Tables set these apart, with task-id methods."""
     learns: ClassVar[bool] = True
     """A method that does not has no transfer or forgetting, and is charged for no backbone."""
+    own_model: ClassVar[str | None] = None
+    """The name of the model that writes its answers, if that is not a `Backend`."""
     recipes: ClassVar[Mapping[str, Mapping[str, object]]] = {}
     """Defaults that differ by recipe, such as `{"quick": {"memory": 4}}`."""
     with_llm: ClassVar[Mapping[str, object]] = {}
@@ -149,3 +151,11 @@ class Method(ABC):
     def predict(self, questions: Sequence[Question]) -> Sequence[str | Prediction]:
         """One SQL query for each question, in order."""
         return self.backend.generate(questions)
+
+    def predict_untrained(self, questions: Sequence[Question]) -> Sequence[str] | None:
+        """What its own model wrote before any task, which FWT subtracts.
+
+        With None, the harness asks the pretrained form of the `Backend` that answered. If none
+        did, the run has no FWT.
+        """
+        return None

@@ -1,6 +1,6 @@
 """Turns a user's `Config` into exactly what a run will do, before any model is loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import get_args
@@ -20,6 +20,9 @@ from cspbench.selection import database_digests, databases_of, fingerprint, row_
 from cspbench.settings import CommonOptions
 from cspbench.source_code import code_digest
 from cspbench.stream import InputStyle, Splits, Stream, Task
+
+FITTING_VERSION = 1
+"""Raised whenever a schema that is too long would be shortened in another way."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ def make_plan(config: Config) -> Plan:
     _check(config, recipe, style)
     options = resolve(method, recipe, config.options, llm=config.llm is not None)
     defaults = flatten(resolve(method, recipe, {}))
+    _check_declarations(method, defaults)
     model = find_model(config.model or RECIPES[recipe].model)
     llm = _llm(config, method.name) if method.needs.llm or options.uses_llm else None
 
@@ -95,10 +99,15 @@ def make_plan(config: Config) -> Plan:
         test_sizes=[len(task.test) for task in tasks.values()],
         unlabelled=sum(len(task.unlabelled) for task in tasks.values() if method.needs.unlabelled),
         data=Data(fingerprint=fingerprint(tasks), databases=database_digests(tasks.values())),
-        versions={"backend": backend.VERSION, "scoring": scoring.VERSION},
+        versions=_versions(style),
     )
     train_limit = limits.train if limits else None
     return Plan(config, method, options, model, llm, train_limit, list(tasks.values()), setup)
+
+
+def _versions(style: InputStyle) -> dict[str, int]:
+    versions = {"backend": backend.VERSION, "scoring": scoring.VERSION}
+    return versions | {"fitting": FITTING_VERSION} if style == "full" else versions
 
 
 def _llm(config: Config, method: str) -> Engine:
@@ -123,6 +132,17 @@ def _check(config: Config, recipe: str, style: str) -> None:
             raise UserError(f"{flag} must be at least 1, not {number}.")
     if config.cold_start and config.order is not None:
         raise UserError("--cold-start and --order both set the order. Give one.")
+
+
+def _check_declarations(method: type[Method], options: Collection[str]) -> None:
+    """A misspelt name would otherwise do nothing."""
+    for kind, names, known in (
+        (f"recipe in {method.name}'s recipes", method.recipes, RECIPES),
+        (f"option in {method.name}'s always_shown", method.always_shown, options),
+    ):
+        for name in names:
+            if name not in known:
+                raise unknown(kind, name, known)
 
 
 def _order(config: Config, stream: Stream, count: int) -> list[int]:

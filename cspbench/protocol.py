@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cspbench.config import Config
-from cspbench.errors import RunError
+from cspbench.data.leaks import rows_in_training
+from cspbench.errors import RunError, UserError
 from cspbench.locations import write_locations
 from cspbench.method import Prediction
 from cspbench.observer import Observer
@@ -43,6 +44,8 @@ def run(config: Config, observer: Observer | None = None) -> Run:
         observer.note(f"With these options {plan.setup.method} uses no LLM, and is handed none.")
     folder = RunFolder.of(plan.setup, Path(config.out).expanduser())
     if folder.has_result() and (result := folder.result()).status == "complete":
+        if (folder.path / "predictions").exists():
+            _check_predictions(folder, result)
         observer.note("This run had already finished. Remove its folder to make it again.")
         return Run(result, folder)
 
@@ -71,10 +74,14 @@ def _learn_stream(
     observer: Observer,
 ) -> Result:
     if result.finished_tasks:
+        _check_predictions(folder, result)
         with learner.stopwatch.timing("load"):
             learner.restore(folder.state(result.finished_tasks - 1))
     result.status, result.error = "running", None
     result.environment = _environment(result, learner)
+    result.rows_in_training = len(rows_in_training(plan.tasks, plan.config.split))
+    tests = [row for task in plan.tasks for row in task.test]
+    result.rows_lacking_tables = learner.count_lacking_tables(tests)
     write_locations(plan, folder.path)
     folder.write_result(result)
     observer.run_started(plan, result, folder.path)
@@ -112,6 +119,14 @@ def _learn_stream(
     return result
 
 
+def _check_predictions(folder: RunFolder, result: Result) -> None:
+    try:
+        for position in range(result.finished_tasks):
+            folder.predictions(position)
+    except UserError as error:
+        raise RunError(f"{error} Remove the run's folder to start again.") from None
+
+
 def _finish_task(
     folder: RunFolder, written: Future[None], state: list[Path], rows: list[Scored], result: Result
 ) -> None:
@@ -124,6 +139,8 @@ def _finish_task(
 def _take_account(learner: Learner, result: Result) -> None:
     result.cost, result.truncated_inputs = learner.cost, learner.truncated_inputs
     result.counts, result.llm_usage = dict(learner.method.counts), learner.llm_usage
+    result.answer_tokens, result.cut_answers = learner.answer_tokens, learner.cut_answers
+    result.other_model = learner.other_model
     result.environment["shared_device"] = learner.shared_device
     for phase, seconds in learner.stopwatch.take().items():
         result.phases[phase] = round(result.phases.get(phase, 0) + seconds, 3)
@@ -172,8 +189,8 @@ def _examine(
     questions = [row.question(number if told else None) for number, row in asked]
     scoring = [score(asked, learner.answer(position, questions), untrained=False)]
 
-    if ahead := [(number, row) for number, row in asked if number > position]:
-        answers = learner.answer_untrained([row.question() for _, row in ahead])
+    ahead = [(number, row) for number, row in asked if number > position]
+    if ahead and (answers := learner.answer_untrained([row.question() for _, row in ahead])):
         scoring.append(score(ahead, list(map(Prediction, answers)), untrained=True))
     return scoring
 

@@ -120,6 +120,8 @@ class Result(Setup):
     slices: dict[str, Slice] = {}
     routing: list[RoutingRates | None] = []
     truncated_inputs: int = 0
+    answer_tokens: int | None = None
+    """The limit on an answer, where the stream's queries raised it above `decoding.max_tokens`."""
     cut_answers: int | None = None
     """Of the answers after the latest task, those that reached the limit on tokens."""
     rows_lacking_tables: int | None = None
@@ -136,6 +138,16 @@ class Result(Setup):
     phases: dict[str, float] = {}
     """Seconds on the clock, by what the process was doing."""
     environment: dict[str, Any] = {}
+
+    def has_baseline(self, task: int) -> bool:
+        """Whether the untrained model was asked about this task. Another model may have none."""
+        asked = self.looks_ahead and 0 < task < len(self.order)
+        return asked and (not self.other_model or self.untrained["em_paper"][task] is not None)
+
+    def rows_after(self, position: int) -> int:
+        """How many predictions were made after the task at this position."""
+        sizes, ahead = self.test_sizes, position + 1
+        return sum(sizes[: ahead + self.looks_ahead]) + (self.has_baseline(ahead) and sizes[ahead])
 
 
 class Scored(Stored):

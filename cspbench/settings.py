@@ -12,6 +12,9 @@ from pydantic import (
     PositiveInt,
 )
 
+MOST_TOKENS = 2048
+"""Of a query that is learned or written."""
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
@@ -52,7 +55,8 @@ class Training(Settings):
 class Decoding(Settings):
     beams: int = Field(default=4, ge=1, le=64)
     min_tokens: NonNegativeInt = 0
-    max_tokens: int = Field(default=256, ge=1, le=2048)
+    max_tokens: int = Field(default=256, ge=1, le=MOST_TOKENS)
+    """Unless it is set, a run raises it to hold the stream's longest training query."""
     batch_size: PositiveInt = 128
 
 

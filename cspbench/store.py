@@ -75,9 +75,12 @@ class RunFolder:
         """Those made after learning the task at this position."""
         path = self._predictions(position)
         try:
-            return [Scored(**json.loads(line)) for line in path.read_bytes().splitlines()]
+            rows = [Scored(**json.loads(line)) for line in path.read_bytes().splitlines()]
+            if len(rows) != (asked := self.result().rows_after(position)):
+                raise ValueError(f"it has {len(rows)} of {asked} predictions")
         except (OSError, ValueError, TypeError) as error:
             raise _damaged(path, error) from None
+        return rows
 
     def write_predictions(self, position: int, rows: Sequence[Scored]) -> None:
         lines = (json.dumps(row.model_dump(exclude_defaults=True)) + "\n" for row in rows)

@@ -72,7 +72,7 @@ class Bank:
         if (parts := self._parts.get((site,))) is None:
             return h
         if isinstance(self._kind, Fusion):
-            return h + _fuse(h, parts, self._adapters._parts[site,])
+            return torch.addcmul(h, gates, _fuse(h, parts, self._adapters._parts[site,]))
         gated = (self._hidden(h, parts, gates).relu() * gates[:, None, :, None]).flatten(1)
         return h + gated @ parts["up"].flatten(0, 1) + gates @ parts["up_bias"]
 

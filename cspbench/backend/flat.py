@@ -15,8 +15,7 @@ from torch import Tensor, nn
 
 from cspbench.backend import products
 from cspbench.backend.kernels.form import Block, Weight
-
-_PROJECTIONS = {"q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo"}
+from cspbench.backend.layouts import PROJECTIONS
 
 
 class FlatWeights:
@@ -26,7 +25,7 @@ class FlatWeights:
         matrices = [
             layer.weight
             for site, layer in t5.named_modules()
-            if type(layer) is nn.Linear and site.rpartition(".")[2] in _PROJECTIONS
+            if type(layer) is nn.Linear and site.rpartition(".")[2] in PROJECTIONS
         ]
         self.parameters: list[Tensor] = list(dict.fromkeys([*matrices, *t5.parameters()]))
         ends = list(accumulate(x.numel() for x in self.parameters))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
+from cspbench.backend import tuners
 from cspbench.backend.model import Backend
 from cspbench.experts import Adapter, Expert, Fusion, Lora, Prompt
 
@@ -31,7 +32,7 @@ _FUSION_PARTS = {
 
 def write_model(model: Backend, folder: Path, recorded: Mapping[str, Any]) -> None:
     """For transformers 5 and 4.57 alike, since adapters needs the older one."""
-    t5 = _merged(model.t5) if model.tuner else model.t5
+    t5 = tuners.merge(copy.deepcopy(model.t5)) if model.tuner else model.t5
     config, weights = t5.config.to_diff_dict(), dict(t5.named_parameters())
     if not t5.config.scale_decoder_outputs:
         # Version 5 would write true here, and version 4 would then tie and scale the head.
@@ -109,18 +110,6 @@ def write_expert(expert: Expert, model: Backend, folder: Path, over: Sequence[st
             _write_json(folder / "adapter_fusion_config.json", _for_adapters(name, config, model))
             _write_tensors(folder / "model_adapter_fusion.safetensors", weights)
             return "adapters"
-
-
-def _merged(t5: Any) -> Any:
-    """A plain T5, with a peft tuner folded into its linear layers."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    plain = copy.deepcopy(t5)
-    for name, layer in list(plain.named_modules()):
-        if isinstance(layer, BaseTunerLayer):
-            layer.merge()
-            plain.set_submodule(name, layer.get_base_layer())
-    return plain
 
 
 def _for_adapters(name: str, config: Mapping[str, object], model: Backend) -> dict[str, object]:

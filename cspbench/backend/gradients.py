@@ -19,6 +19,8 @@ from cspbench.experts import Expert
 
 CPU_TOKENS = 1024
 """About how many source tokens a CPU takes in one pass. More are slower, and take more memory."""
+LONG_TARGET = 512
+"""A row with a longer one has a pass of its own."""
 TOKENS_OF_A_RECORDING = 30_000
 """A tighter shape is recorded once its padding has cost as much as recording does."""
 
@@ -153,6 +155,8 @@ def _widths(shape: Shape) -> tuple[int, int]:
 
 def _by_length(rows: Sequence[Row]) -> Iterator[list[Row]]:
     """Even parts. Attention's grid is as wide as a part's longest row, so like goes with like."""
+    alone = [[row] for row in rows if len(row.target) > LONG_TARGET]
+    rows = [row for row in rows if len(row.target) <= LONG_TARGET]
     total = sum(len(row.source) for row in rows)
     count = max(1, round(total / CPU_TOKENS))
     parts: list[list[Row]] = [[] for _ in range(count)]
@@ -160,4 +164,4 @@ def _by_length(rows: Sequence[Row]) -> Iterator[list[Row]]:
     for row in sorted(rows, key=lambda row: len(row.source)):
         parts[before * count // total].append(row)
         before += len(row.source)
-    return filter(None, parts)
+    return filter(None, parts + alone)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from cspbench.lessons import Sampler, Step, Trained, shuffled_batches
+from cspbench.lessons import Lesson, Sampler, Step, Trained, shuffled_batches
 from cspbench.settings import Training
 from cspbench.stream import Example
 
@@ -34,6 +34,10 @@ class Lane:
     def active(self) -> bool:
         patient = self._worse_checks != self.settings.patience
         return bool(self.examples) and self.epoch < self.epochs and patient
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.sampler and not any(isinstance(x, Lesson) for x in self.examples)
 
     def start_epoch(self) -> Sequence[Step]:
         self.epoch += 1

@@ -1,19 +1,22 @@
 """Which parameters each kind of expert has, where they act, and how they start."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cspbench.experts import Adapter, ExpertKind, Fusion, Lora, Prompt
+from cspbench.experts import Adapter, Expert, ExpertKind, Fusion, Lora, Prompt
 
 Layout = dict[str, tuple[int, ...]]
 """Shapes by `site.part`, in the order of an expert's flat weights. A site is the name of a module
 of the transformers model. `down` is [rank, input] and `up` is [rank, output], so that the experts
 of a bank stack along the rank."""
 
+PROJECTIONS = ("q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo")
+"""The linear layers of a block, in either family."""
 _JOINED = {
     "SelfAttention": ("q", "k", "v"),
     "EncDecAttention": ("k", "v"),
@@ -69,6 +72,19 @@ def unflatten(weights: Tensor, shapes: Layout) -> dict[str, Tensor]:
         name: piece.unflatten(-1, shape)
         for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
     }
+
+
+def check_expert(kind: ExpertKind, over: Sequence[Expert]) -> None:
+    """Refuse whatever would have no effect."""
+    below = {expert.kind for expert in over}
+    if isinstance(kind, Lora) and (unknown := set(kind.targets) - set(PROJECTIONS)):
+        raise ValueError(f"A LoRA's targets are among {PROJECTIONS}, and not {min(unknown)!r}.")
+    if isinstance(kind, Lora | Adapter) and over:
+        raise ValueError("Only a prompt or a fusion builds `over` other experts.")
+    if isinstance(kind, Prompt) and not all(isinstance(x, Prompt) for x in below):
+        raise ValueError("A prompt builds `over` prompts only.")
+    if isinstance(kind, Fusion) and [type(x) for x in below] != [Adapter]:
+        raise ValueError("A fusion builds `over` one or more adapters of the same size.")
 
 
 def initial_weights(kind: ExpertKind, t5: Any, vocabulary: int, rng: torch.Generator) -> Tensor:

@@ -2,32 +2,47 @@
 
 import os
 import platform
+import sqlite3
+import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from cspbench.backend import VERSION
 from cspbench.backend.hardware import find_hardware
+from cspbench.backend.kept import kept_rows
 from cspbench.backend.model import Backend
+from cspbench.backend.packing import round_up
+from cspbench.backend.parser import Q
 from cspbench.backend.reuse import Memo, Shelf
-from cspbench.backend.runtime import Runtime
+from cspbench.backend.runtime import Runtime, Searches
 from cspbench.backend.snapshot import Restored, Snapshot, StateFiles
+from cspbench.data.omissions import lacks_table
 from cspbench.errors import RunError, UserError
 from cspbench.files import Writer, home
 from cspbench.llm import LLM, Usage
-from cspbench.method import Prediction
+from cspbench.method import Method, Prediction
 from cspbench.observer import Observer
 from cspbench.plan import Plan
 from cspbench.result import Cost
+from cspbench.settings import MOST_TOKENS
 from cspbench.stopwatch import Stopwatch
-from cspbench.stream import Question, Task
+from cspbench.stream import Example, Question, Task
+
+
+class LearnedFromTests(UserError):
+    """Answering changed a method that does not declare it."""
+
+
+class KeptRows(UserError):
+    """A method keeps rows and does not declare it."""
 
 
 class Learner:
@@ -47,10 +62,17 @@ class Learner:
             Shelf(cache and cache / "work", hardware.peak_memory, self.writer, shares_device),
             self._llm,
             self.stopwatch,
+            fits_schemas=plan.setup.input == "full" and _reads_as_t5(plan.method),
         )
         backend = Backend(plan.model.location, self._runtime)
-        self.method = plan.method(plan.options, backend, len(plan.tasks))
+        self.answer_tokens = _answer_tokens(plan, backend)
+        if self.answer_tokens:
+            decoding = plan.options.decoding.but(max_tokens=self.answer_tokens)
+            self._runtime.options = plan.options.but(decoding=decoding)
+        self.method = plan.method(self._runtime.options, backend, len(plan.tasks))
         self.cost = Cost()
+        self.cut_answers = 0
+        self.other_model: str | None = None
         self._seconds = 0.0
 
     @property
@@ -85,6 +107,7 @@ class Learner:
             "platform": platform.platform(),
             "python": platform.python_version(),
             **{package: version(package) for package in ("cspbench", "torch", "transformers")},
+            "sqlite": sqlite3.sqlite_version,
             "backend": VERSION,
             "model_fingerprint": self.method.backend.pretrained_fingerprint,
             "model_rounded_to": self._plan.model.rounded_to,
@@ -92,6 +115,12 @@ class Learner:
 
     def learn(self, task: Task) -> None:
         self._runtime.start_task()
+        train, dev, unlabelled = (
+            self._fit(task.train),
+            self._fit(task.dev),
+            self._fit(task.unlabelled),
+        )
+        task = replace(task, train=train, dev=dev, unlabelled=unlabelled)
         self.method.rng = self._runtime.start_stage(task.position, "learn")
         started = time.perf_counter()
         with self.stopwatch.timing("method"):
@@ -100,13 +129,18 @@ class Learner:
 
     def answer(self, position: int, questions: Sequence[Question]) -> list[Prediction]:
         """The method meets the questions shuffled, so that their order says nothing."""
+        questions = self._fit(questions)
         shuffler = self._runtime.start_stage(position, "shuffle")
         order = shuffler.sample(range(len(questions)), len(questions))
         self.method.rng = self._runtime.start_stage(position, "predict")
-        started = time.perf_counter()
-        with self.stopwatch.timing("method"):
+        runtime = self._runtime
+        runtime.searches = Searches()
+        with self._staying_the_same(), self.stopwatch.timing("method"):
+            started = time.perf_counter()
             answers = list(self.method.predict([questions[index] for index in order]))
-        self._seconds += time.perf_counter() - started + self._runtime.seconds_saved
+            self._seconds += time.perf_counter() - started + runtime.seconds_saved
+        self.cut_answers = runtime.searches.count_cut(questions)
+        self.other_model = self._other_model()
         if len(answers) != len(questions):
             raise UserError(
                 f"{self.method.name} gave {len(answers)} predictions for {len(order)} questions."
@@ -114,23 +148,37 @@ class Learner:
         by_index = dict(zip(order, map(self._as_prediction, answers), strict=True))
         return [by_index[index] for index in range(len(questions))]
 
-    def answer_untrained(self, questions: Sequence[Question]) -> list[str]:
-        """The pretrained model's answers. They are the harness's, and no method pays for them."""
-        return self.method.backend.untouched().generate(questions)
+    def answer_untrained(self, questions: Sequence[Question]) -> Sequence[str] | None:
+        """FWT's baseline, from the model that just answered. No method pays for it."""
+        questions = self._fit(questions)
+        if (own := self.method.predict_untrained(questions)) is not None:
+            return own
+        if not self.other_model:
+            return self.method.backend.untouched().generate(questions)
+        backend = self._runtime.searches.models.get(self.other_model)
+        return backend.untouched().generate(questions) if backend else None
+
+    def count_lacking_tables(self, rows: Sequence[Example]) -> int:
+        """How many inputs, as the model reads them, lack a table that gold needs."""
+        reads_as_t5, length = _reads_as_t5(type(self.method)), self.method.backend.parser.length
+        limit = self._plan.options.max_input_tokens if reads_as_t5 else sys.maxsize
+        return sum(lacks_table(row, length, limit) for row in self._fit(rows))
 
     def snapshot(self, path: Path) -> StateFiles:
         """Add the task just done to the cost, and take a copy of all that resuming needs."""
-        method, runtime = self.method, self._runtime
-        snapshot = Snapshot(self._plan.databases)
-        snapshot.add("backend", method.backend)
-        for name, value in vars(method.state).items():
-            snapshot.add(f"state.{name}", value)
-        if snapshot.questions and not method.needs.replay:
-            raise UserError(
-                f"{method.name} keeps {len(snapshot.questions)} examples between tasks. "
-                "Declare `needs = Needs(replay=True)`, so that tables can show it."
+        method, runtime, snapshot = self.method, self._runtime, self._held()
+        rows = (row for task in self._plan.tasks for row in task.rows())
+        codec = method.backend.parser.codec
+        places = [*snapshot.questions.values()]
+        places += kept_rows(snapshot.texts, snapshot.tokens, rows, codec)
+        if places and not method.needs.replay:
+            raise KeptRows(
+                f"{method.name} keeps {len(places)} examples between tasks, as in self.{places[0]}."
+                " Declare `needs = Needs(replay=True)`, so that tables can show it."
             )
         stored = snapshot.parameters + runtime.tally.frozen_encoder_parameters
+        if self.other_model and not self._has_trained and not runtime.searches.models:
+            stored -= sum(x.numel() for x in method.backend.parameters().values())
         peaks = runtime.hardware.peak_memory(), runtime.shelf.peak_memory
         self.cost = replace(
             self.cost,
@@ -139,7 +187,7 @@ class Learner:
             peak_memory=max(self.cost.peak_memory or 0, *peaks) or None,
             trained_parameters=runtime.tally.trained_parameters,
             stored_parameters=stored if method.learns else 0,
-            stored_examples=len(snapshot.questions),
+            stored_examples=len(places),
         )
         snapshot.add("cost", asdict(self.cost))
         snapshot.add("memo", runtime.memo.current)
@@ -151,7 +199,7 @@ class Learner:
     def restore(self, path: Path) -> None:
         try:
             saved = Restored(path, self.method.backend, self._plan.databases).values
-        except (FileNotFoundError, ValueError, SafetensorError) as error:
+        except (FileNotFoundError, ValueError) as error:
             raise RunError(
                 f"Cannot resume from {path}: {error}. Remove the run's folder to start again."
             ) from error
@@ -165,8 +213,67 @@ class Learner:
         if self._llm:
             self._llm.bill = saved["llm"]
 
+    def _fit(self, rows: Sequence[Q]) -> list[Q]:
+        return self.method.backend.parser.fit(rows)
+
+    @property
+    def _has_trained(self) -> bool:
+        return bool(self.cost.steps + self._runtime.tally.steps)
+
+    def _other_model(self) -> str | None:
+        """A method that trains the backbone and asks none has a decoder of its own for it."""
+        method, asked = self.method, sorted(self._runtime.searches.models)
+        if method.own_model:
+            return method.own_model
+        if asked:
+            return None if asked == [self._plan.model.location] else " and ".join(asked)
+        if self._has_trained or (self._llm and not method.learns):
+            return None
+        return self._llm.engine.name if self._llm else "a model of its own"
+
+    def _held(self) -> Snapshot:
+        snapshot = Snapshot(self._plan.databases)
+        snapshot.add("backend", self.method.backend)
+        for name, value in vars(self.method.state).items():
+            snapshot.add(f"state.{name}", value)
+        return snapshot
+
+    @contextmanager
+    def _staying_the_same(self) -> Iterator[None]:
+        def glance() -> dict[str, str]:
+            with self.stopwatch.timing("save"):
+                return self._held().glance() | {"training": str(self._runtime.tally.calls)}
+
+        if self.method.needs.test_time:
+            yield
+            return
+        before = glance()
+        yield
+        after = glance()
+        if changed := [name for name in before if before[name] != after[name]]:
+            did = "trained" if "training" in changed else f"changed self.{changed[0]}"
+            raise LearnedFromTests(
+                f"{self.method.name} {did} while it answered the test questions. If it is meant "
+                "to, declare `needs = Needs(test_time=True)`, so that tables can show it."
+            )
+
     def _as_prediction(self, answer: object) -> Prediction:
         prediction = Prediction(answer) if isinstance(answer, str) else answer
         if not isinstance(prediction, Prediction) or not isinstance(prediction.sql, str):
             raise UserError(f"{self.method.name} predicted {answer!r}, where SQL text belongs.")
         return prediction
+
+
+def _reads_as_t5(method: type[Method]) -> bool:
+    """An LLM that answers alone, or a method's own model, is not bound by `max_input_tokens`."""
+    return not (method.own_model or (method.needs.llm and not method.learns))
+
+
+def _answer_tokens(plan: Plan, backend: Backend) -> int | None:
+    """A limit with room beyond the longest training query, if the recipe's would cut that."""
+    for row in (row for task in plan.tasks for row in task.dev):
+        backend.parser.target(row)  # One that is too long is refused now, and not hours later.
+    longest = max(len(backend.parser.target(row)) for task in plan.tasks for row in task.train)
+    if longest <= plan.options.decoding.max_tokens or "decoding.max_tokens" in plan.setup.overrides:
+        return None
+    return min(MOST_TOKENS, round_up(longest + longest // 4, 64))

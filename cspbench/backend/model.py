@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cspbench.backend import layouts
+from cspbench.backend import layouts, tuners
 from cspbench.backend.bank import Bank
 from cspbench.backend.descent import Descent, descend
 from cspbench.backend.flat import LiveReader
@@ -26,13 +26,14 @@ from cspbench.backend.parser import Ask, Parser
 from cspbench.backend.reuse import Work
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.selfcheck import check_kernels
+from cspbench.backend.tensor_files import content_hash
 from cspbench.backend.text import Codec
 from cspbench.backend.trainer import fit
-from cspbench.backend.weights import content_hash, fingerprint, load_pretrained
+from cspbench.backend.weights import fingerprint, load_pretrained
 from cspbench.errors import UserError
 from cspbench.experts import Expert, ExpertKind, Route
 from cspbench.files import digest
-from cspbench.lessons import Batch, Lesson, Sampler, Step, Trained
+from cspbench.lessons import Batch, Sampler, Step, Trained
 from cspbench.settings import Training
 from cspbench.stream import Example, Question
 
@@ -82,10 +83,14 @@ class Backend:
         return Backend(str(name), self.runtime)
 
     def add_tuner(self, config: Any) -> None:
-        """Wrap linear layers as a peft config says (IA3, DoRA). `train` then trains only those."""
-        from peft import inject_adapter_in_model
+        """Wrap linear layers as a peft config says (IA3, DoRA). `train` then trains only those.
 
-        inject_adapter_in_model(config, self.t5)
+        An earlier tuner is first folded into the weights.
+        """
+        if self.tuner:
+            tuners.merge(self.t5)
+            self.tuner = None
+        tuners.wrap(self.t5, config)
         self.tuner = {
             key: sorted(value) if isinstance(value, set) else value
             for key, value in config.to_dict().items()
@@ -93,6 +98,7 @@ class Backend:
 
     def new_expert(self, kind: ExpertKind, over: Sequence[Expert] = ()) -> Expert:
         """A freshly initialised expert. A prompt or a fusion may build `over` frozen experts."""
+        layouts.check_expert(kind, over)
         rng = torch.Generator().manual_seed(self.runtime.next_seed("expert"))
         weights = layouts.initial_weights(kind, self.t5, self.parser.codec.size, rng)
         return Expert(kind, weights, tuple(over))
@@ -116,12 +122,17 @@ class Backend:
 
         `penalty` is added to each step's loss, and `loss` replaces it. An `expert` trains too.
         """
+        if loss and expert:
+            raise ValueError("`Backend.loss` takes no expert, so `loss` cannot train one.")
+        if sampler and not examples:
+            raise ValueError("A sampler is handed the examples' batches, so there must be some.")
         settings = settings or self.runtime.options.backbone
         experts = [expert] if expert else []
         parameters = [x for x in self.parameters().values() if x.requires_grad]
         parameters += [expert.weights for expert in experts]
         seed = self.runtime.next_seed("backbone training")
         epochs = self.runtime.epochs(settings, has_dev=bool(dev))
+        examples, dev = self.parser.fit(examples), self.parser.fit(dev)  # A method may make rows.
         lane = Lane(parameters, examples, dev, settings, epochs, random.Random(seed), sampler)
         objective = Objective(
             self.parser, [lane], experts, frozen=False, penalty=penalty, loss=loss
@@ -132,8 +143,7 @@ class Backend:
             return self.parameters(), asdict(trained)
 
         # Most methods begin with the same plain fine-tune, so that one is shared between runs.
-        plain = not (sampler or penalty or loss or expert) and _is_plain(lane)
-        if plain and self.fingerprint() == self.pretrained_fingerprint:
+        if objective.is_plain and not expert and self.fingerprint() == self.pretrained_fingerprint:
             free = [x.requires_grad for x in self.parameters().values()]
             rows, how = self._lesson(lane, seed)
             key = self.runtime.key(
@@ -161,9 +171,10 @@ class Backend:
         penalty: Callable[[], Tensor] | None = None,
     ) -> Trained:
         """Train one expert on the frozen backbone."""
-        return self.train_experts([expert], [examples], [dev], settings=settings, penalty=penalty)[
-            0
-        ]
+        (trained,) = self.train_experts(
+            [expert], [examples], [dev], settings=settings, penalty=penalty
+        )
+        return trained
 
     def train_experts(
         self,
@@ -177,13 +188,15 @@ class Backend:
         """Train experts of one kind in one pass, each on its own rows, as if each were alone."""
         if len({(expert.kind, expert.over) for expert in experts}) != 1:
             raise ValueError("Experts that are trained together must be of one kind.")
+        if len(set(experts)) != len(experts):
+            raise ValueError("An expert can be trained on only one set of rows at a time.")
         settings = settings or self.runtime.options.expert
         seeds = [self.runtime.next_seed("expert batches") for _ in experts]
         lanes = [
             Lane(
                 [expert.weights],
-                own,
-                own_dev,
+                self.parser.fit(own),
+                self.parser.fit(own_dev),
                 settings,
                 self.runtime.epochs(settings, has_dev=bool(own_dev)),
                 random.Random(own_seed),
@@ -199,7 +212,7 @@ class Backend:
             return weights, [asdict(trained) for trained in results]
 
         # Runs that differ only in how they route train the same experts.
-        if not penalty and all(map(_is_plain, lanes)):
+        if objective.is_plain:
             lessons = list(map(self._lesson, lanes, seeds))
             starts = list(map(_content, experts))
             key = self.runtime.key(
@@ -256,22 +269,24 @@ class Backend:
         """The best beam for each question, with its log-probability."""
         pairs = zip(questions, _one_each(routes, len(questions)), strict=True)
         asks = [self.parser.ask(question.input, route) for question, route in pairs]
-        current = self.fingerprint()
-        how = self._identity(current), self.runtime.options.decoding.model_dump()
+        runtime, current = self.runtime, self.fingerprint()
+        how = self._identity(current), runtime.options.decoding.model_dump()
         pretrained = current == self.pretrained_fingerprint
 
         def decode(missing: list[int]) -> Any:
             def work() -> Work:
                 return {}, self.parser.search([asks[index] for index in missing], "decoding")
 
-            if pretrained and routes is None:
-                return self.runtime.shelf.fetch(self.runtime.key([keys[i] for i in missing]), work)[
-                    1
-                ]
-            return work()[1]
+            if not pretrained or routes is not None:
+                return work()[1]
+            return runtime.shelf.fetch(runtime.key([keys[i] for i in missing]), work)[1]
 
         keys = self._keys(asks, "search", how)
-        return [Answer(*found) for found in self.runtime.memo.fill(keys, decode)]
+        written = runtime.memo.fill(keys, decode)
+        runtime.searches.models[self.name] = self
+        for question, (_, _, cut) in zip(questions, written, strict=True):
+            runtime.searches.add(question, cut=cut)
+        return [Answer(sql, log_probability) for sql, log_probability, _ in written]
 
     def top_logits(
         self, examples: Sequence[Example], k: int, routes: Routes = None
@@ -353,10 +368,6 @@ class Backend:
 
     def _rows_of(self, vectors: list[Tensor]) -> Tensor:
         return torch.stack(vectors) if vectors else torch.empty(0, self.t5.config.d_model)
-
-
-def _is_plain(lane: Lane) -> bool:
-    return not any(isinstance(example, Lesson) for example in lane.examples)
 
 
 def _content(expert: Expert) -> str:

@@ -26,8 +26,11 @@ class Network:
     dropout: float = 0.0
 
     def loss(self, batch: Packed) -> Tensor:
-        picked = log_probabilities(self.logits(batch)).gather(1, batch.labels.long())
-        return -(picked * batch.label_weights).sum()
+        return (self.token_losses(batch) * batch.label_weights).sum()
+
+    def token_losses(self, batch: Packed) -> Tensor:
+        """[target token, candidate]"""
+        return -log_probabilities(self.logits(batch)).gather(1, batch.labels.long())
 
     def logits(self, batch: Packed) -> Tensor:
         """Teacher-forced, as [target token, vocabulary]."""

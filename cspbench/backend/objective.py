@@ -15,13 +15,14 @@ from cspbench.backend.packing import Row
 from cspbench.backend.parser import Parser
 from cspbench.experts import Expert, Route
 from cspbench.lessons import Batch, Lesson, Step
+from cspbench.stream import Example
 
 
 def training_rows(
     parser: Parser, batch: Batch, expert: Expert | None = None, gates: Sequence[float] = ()
 ) -> list[Row]:
     """Rows whose summed loss is the batch's mean over tokens."""
-    targets = [parser.codec.target(example.sql) for example in batch]
+    targets = list(map(parser.target, batch))
     tokens = sum(map(len, targets))
     rows = []
     for example, target in zip(batch, targets, strict=True):
@@ -54,6 +55,8 @@ class Objective:
         self._parser, self._penalty, self._loss = parser, penalty, loss
         self._experts = dict(zip(lanes, experts, strict=False))
         self._settings, self._frozen = lanes[0].settings, frozen
+        self.is_plain = not (penalty or loss) and all(lane.is_plain for lane in lanes)
+        """Whether it is only the loss of each lane's rows."""
 
     def new_optimizer(self, lane: Lane) -> optimizers.Optimizer:
         backbone = self._gradients.backbone_slopes
@@ -77,6 +80,10 @@ class Objective:
             loss = self._gradients(self._rows(steps), list(self._experts.values()))
         # Outside the packed pass, since a CUDA graph could not follow a method's Python.
         return loss + add_gradients(self._penalty(), self._slopes) if self._penalty else loss
+
+    def row_losses(self, rows: Sequence[tuple[Lane, Example]]) -> list[float]:
+        ask = self._parser.ask
+        return self._parser.losses([ask(x.input, self._route(lane), x.sql) for lane, x in rows])
 
     def dev_scores(self, lanes: Sequence[Lane]) -> list[float]:
         examples = [example for lane in lanes for example in lane.dev]

@@ -18,12 +18,18 @@ from cspbench.backend.packing import PAD, Packed, Row
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.search import search
 from cspbench.backend.text import Codec
+from cspbench.errors import UserError
 from cspbench.experts import Expert, Prompt, Route
 from cspbench.files import digest
+from cspbench.fitting import fitted
 from cspbench.observer import Activity, Observer
-from cspbench.stream import Example
+from cspbench.settings import MOST_TOKENS
+from cspbench.stream import Example, Question
 
 T = TypeVar("T")
+Q = TypeVar("Q", bound=Question)
+Written = tuple[str, float, bool]
+"""SQL, its log-probability, and whether the limit on tokens cut it."""
 
 FORCED_TOKENS = 2048
 """Target tokens in a teacher-forced batch. Each holds a logit for the whole vocabulary."""
@@ -79,17 +85,44 @@ class Parser:
             self.runtime.truncated.add(digest(text))
         return [PAD] * prompt_length(expert) + tokens[-limit:]
 
+    def length(self, text: str) -> int:
+        return len(self.codec.source(text))
+
+    def fit(self, rows: Sequence[Q]) -> list[Q]:
+        """With any whole schema that is too long shortened, unless inputs are as published."""
+        if not self.runtime.fits_schemas:
+            return list(rows)
+        limit, found = self.runtime.options.max_input_tokens, []
+        for row in rows:
+            if (short := fitted(row, self.length, limit)) is not row:
+                self.runtime.truncated.add(digest(row.input))
+            # If the question alone is too long, it is cut as any other text is.
+            found.append(short if short is row or self.length(short.input) <= limit else row)
+        return found
+
+    def target(self, example: Example) -> list[int]:
+        tokens = self.codec.target(example.sql)
+        if len(tokens) > MOST_TOKENS:
+            raise UserError(
+                f"The query of the row {example.id} has {len(tokens):,} tokens, and the most that "
+                f"can be learned is {MOST_TOKENS:,}. Shorten or remove that row."
+            )
+        return tokens
+
     def ask(self, text: str, route: Route | None = None, sql: str | None = None) -> Ask:
         source = self.source(text, route.experts[0] if route else None)
         return Ask(source, () if sql is None else self.codec.target(sql), route)
 
-    def search(self, asks: Sequence[Ask], activity: Activity | None) -> list[tuple[str, float]]:
-        """The best SQL for each, with its log-probability."""
+    def search(self, asks: Sequence[Ask], activity: Activity | None) -> list[Written]:
+        """The best SQL for each."""
         settings, hardware = self.runtime.options.decoding, self.runtime.hardware
+        end = self.t5.config.eos_token_id
 
-        def decode(network: Network, batch: Packed, _: Sequence[Ask]) -> list[tuple[str, float]]:
+        def decode(network: Network, batch: Packed, _: Sequence[Ask]) -> list[Written]:
             found = search(network, batch, settings, hardware)
-            return [(self.codec.decode(tokens), score) for tokens, score in found]
+            return [
+                (self.codec.decode(tokens), score, end not in tokens) for tokens, score in found
+            ]
 
         with self.runtime.stopwatch.timing("decode"):
             return self._map(decode, asks, activity)
@@ -119,6 +152,17 @@ class Parser:
         with self.runtime.stopwatch.timing("force"):
             return self._map(force, asks, None)
 
+    def losses(self, asks: Sequence[Ask]) -> list[float]:
+        """Of each target, as a mean over its tokens."""
+
+        def force(network: Network, batch: Packed, own: Sequence[Ask]) -> list[float]:
+            lengths = [len(ask.target) for ask in own]
+            tokens = network.token_losses(batch)[: sum(lengths)].cpu()
+            return [float(row.mean()) for row in tokens.split(lengths)]
+
+        with self.runtime.stopwatch.timing("force"):
+            return self._map(force, asks, None)
+
     def matches(
         self, examples: Sequence[Example], routes: Sequence[Route | None], *, decoded: bool
     ) -> list[bool]:
@@ -128,7 +172,7 @@ class Parser:
             found = self.search([self.ask(example.input, route) for example, route in pairs], None)
             return [
                 "".join(sql.split()) == "".join(example.sql.split())
-                for (sql, _), example in zip(found, examples, strict=True)
+                for (sql, *_), example in zip(found, examples, strict=True)
             ]
         asks = [self.ask(example.input, route, example.sql) for example, route in pairs]
         return [

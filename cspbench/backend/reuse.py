@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock
-from safetensors import SafetensorError
 from torch import Tensor
 
-from cspbench.backend.weights import detached, load_tensors, save_tensors
+from cspbench.backend.tensor_files import detached, load_tensors, save_tensors
 from cspbench.files import Writer
 
 T = TypeVar("T")
@@ -50,7 +49,7 @@ class Shelf:
             try:
                 tensors, note = load_tensors(path)
                 seconds, memory, shared, value = json.loads(note)
-            except (FileNotFoundError, SafetensorError):
+            except (FileNotFoundError, ValueError):
                 for leftover in path.parent.iterdir():
                     leftover.unlink()
                 started = time.perf_counter()

@@ -21,6 +21,7 @@ from cspbench.llm import LLM
 from cspbench.observer import Observer
 from cspbench.settings import CommonOptions, Training
 from cspbench.stopwatch import Stopwatch
+from cspbench.stream import Question
 
 if TYPE_CHECKING:
     from cspbench.backend.model import Backend
@@ -31,16 +32,34 @@ class Tally:
     """The work done for one task."""
 
     steps: int = 0
+    calls: int = 0
     trained: dict[int, Tensor] = field(default_factory=dict)
     frozen_encoder_parameters: int = 0
 
     def count(self, steps: int, parameters: Iterable[Tensor]) -> None:
         self.steps += steps
+        self.calls += 1
         self.trained |= {id(parameter): parameter for parameter in parameters}
 
     @property
     def trained_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.trained.values())
+
+
+@dataclass
+class Searches:
+    """What has been decoded since this was made."""
+
+    models: dict[str, Backend] = field(default_factory=dict)
+    was_cut: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """By database and question: whether the limit on tokens cut every answer to it."""
+
+    def add(self, question: Question, *, cut: bool) -> None:
+        key = question.database.id, question.text
+        self.was_cut[key] = cut and self.was_cut.get(key, True)
+
+    def count_cut(self, questions: Iterable[Question]) -> int:
+        return sum(self.was_cut.get((x.database.id, x.text), False) for x in questions)
 
 
 @dataclass
@@ -53,10 +72,13 @@ class Runtime:
     shelf: Shelf = field(default_factory=lambda: Shelf(None))
     llm: LLM | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    fits_schemas: bool = False
+    """Whether a schema that is too long keeps what best matches its question."""
     memo: Memo = field(default_factory=Memo)
     tally: Tally = field(default_factory=Tally)
     truncated: set[str] = field(default_factory=set)
     """Hashes of the inputs that were too long."""
+    searches: Searches = field(default_factory=Searches)
     untouched: dict[str, Backend] = field(default_factory=dict)
     """Pretrained models by name, which nothing may train."""
     _stage: tuple[int, str] = (0, "")

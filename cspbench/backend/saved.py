@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from cspbench.backend.hardware import find_hardware
 from cspbench.backend.model import Backend
 from cspbench.backend.runtime import Runtime
@@ -26,6 +24,8 @@ def load_saved(
     path: Path, result: Result, options: CommonOptions, model: str, device: str | None
 ) -> Saved:
     hardware = find_hardware(device, mixed_precision=options.mixed_precision)
+    if result.answer_tokens:
+        options = options.but(decoding=options.decoding.but(max_tokens=result.answer_tokens))
     pretrained = Backend(model, Runtime(hardware, options, result.seed, result.epochs))
     if pretrained.pretrained_fingerprint != result.environment.get("model_fingerprint"):
         raise UserError(
@@ -35,7 +35,7 @@ def load_saved(
     try:
         values = Restored(path, pretrained, {}).values
         backend = values["backend"]
-    except (FileNotFoundError, KeyError, ValueError, SafetensorError) as error:
+    except (FileNotFoundError, KeyError, ValueError) as error:
         raise UserError(f"The state in {path.parent} is damaged ({error}).") from error
     names = (name for name in values if name.startswith("state."))
     return Saved(backend, {name.removeprefix("state."): values[name] for name in names})

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from cspbench.backend import collapse
 from cspbench.backend.hardware import explaining_memory
 from cspbench.backend.lane import Lane
 from cspbench.backend.objective import Objective
@@ -12,6 +13,7 @@ from cspbench.backend.optimizers import Optimizer
 from cspbench.backend.runtime import Runtime
 from cspbench.errors import RunError
 from cspbench.lessons import Step, Trained
+from cspbench.settings import Training
 
 STEPS_BETWEEN_NAN_CHECKS = 16
 """Looking at a loss makes the CPU wait for the GPU."""
@@ -30,6 +32,8 @@ def fit(
     """Train the lanes side by side. `option` is what `--set` calls their settings."""
     settings = lanes[0].settings
     optimizers: dict[Lane, Optimizer] = {}
+    before = collapse.read(lanes, objective.row_losses)
+    first_loss = last_loss = None
     with (
         explaining_memory(f"{option}.batch_size", settings.batch_size),
         runtime.observer.working("training", max(lane.epochs for lane in lanes)) as advance,
@@ -39,22 +43,35 @@ def fit(
                 optimizers.clear()  # First, so that two sets of moments are never held.
                 optimizers |= {lane: objective.new_optimizer(lane) for lane in active}
             passes = list(_interleave({lane: lane.start_epoch() for lane in active}))
-            health = torch.zeros((), device=runtime.hardware.device)
+            losses, norms = torch.zeros(2, device=runtime.hardware.device).unbind()
             for left, turns in zip(range(len(passes) - 1, -1, -1), passes, strict=True):
-                health += objective.loss({lane: turn.step for lane, turn in turns.items()})
+                losses += objective.loss({lane: turn.step for lane, turn in turns.items()})
+                first_loss = float(losses) / len(turns) if first_loss is None else first_loss
                 for lane, turn in turns.items():
-                    health += optimizers[lane](lane.next_rate(turn.through_epoch))
-                if left % STEPS_BETWEEN_NAN_CHECKS == 0 and not health.isfinite():
-                    raise RunError(
-                        f"The loss became NaN or infinite in epoch {active[0].epoch}, with "
-                        f"{option}.lr={settings.lr:g}. Try a lower rate, as in "
-                        f"--set {option}.lr={min(settings.lr / 3, 1e-3):.2g}."
-                    )
+                    norms += optimizers[lane](lane.next_rate(turn.through_epoch))
+                if left % STEPS_BETWEEN_NAN_CHECKS == 0 and not (losses + norms).isfinite():
+                    what = f"The loss became NaN or infinite in epoch {active[0].epoch}"
+                    raise _blaming_the_rate(what, option, settings)
                 advance(1 / len(passes))
+            if passes:
+                last_loss = float(losses) / sum(map(len, passes))
             if due := [lane for lane in active if lane.check_is_due]:
                 for lane, score in zip(due, objective.dev_scores(due), strict=True):
                     lane.judge(score)
-    return [lane.finish() for lane in lanes]
+    results = [lane.finish() for lane in lanes]
+    # An objective of the method's own may raise the rows' loss on purpose, as unlearning does.
+    fell = first_loss is not None and last_loss is not None and last_loss < first_loss
+    fault = collapse.find(before, collapse.read(lanes, objective.row_losses))
+    if fault and (objective.is_plain or not fell):
+        raise _blaming_the_rate(f"Training diverged: {fault}", option, settings)
+    return results
+
+
+def _blaming_the_rate(fault: str, option: str, settings: Training) -> RunError:
+    return RunError(
+        f"{fault}, with {option}.lr={settings.lr:g}. Try a lower rate, as in "
+        f"--set {option}.lr={min(settings.lr / 3, 1e-3):.2g}."
+    )
 
 
 def _interleave(epochs: Mapping[Lane, Sequence[Step]]) -> Iterator[dict[Lane, Turn]]:

@@ -1,14 +1,10 @@
 """Loads T5 checkpoints, and tells one set of weights from another."""
 
 import hashlib
-import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
@@ -17,7 +13,6 @@ from transformers.utils import logging
 
 from cspbench.backend.text import Codec
 from cspbench.errors import UserError
-from cspbench.files import replacing
 
 
 def load_pretrained(
@@ -80,37 +75,3 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     layout = [(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
     content = repr(layout).encode() + torch.cat(sums).cpu().numpy().tobytes()
     return hashlib.sha256(content).hexdigest()[:24]
-
-
-def content_hash(tensor: Tensor) -> str:
-    """Of every byte, for tensors that are small enough to bring to the CPU."""
-    content = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-    hashed = hashlib.sha256(repr((tensor.dtype, tuple(tensor.shape))).encode())
-    hashed.update(content.data)
-    return hashed.hexdigest()[:24]
-
-
-def detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the CPU, which can be written while training goes on."""
-    return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-
-
-def save_tensors(path: Path, copies: dict[str, Tensor], note: str = "") -> None:
-    """`copies` come from `detached`."""
-    with replacing(path) as draft:
-        draft.touch()
-        mode = draft.stat().st_mode
-        try:
-            safetensors.torch.save_file(copies, draft, {"note": note})
-        except SafetensorError as error:  # So that a full disk is an OSError, as everywhere else.
-            if code := re.search(r"(?:os error|code:) (\d+)", str(error)):
-                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
-            raise
-        draft.chmod(mode)  # safetensors lets only the owner read.
-
-
-def load_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
-    with safetensors.safe_open(path, "pt") as file:
-        # Cloned so that nothing stays mapped to a file that is about to be replaced.
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return tensors, file.metadata()["note"]

@@ -47,6 +47,8 @@ class Display(Observer):
         say(labels.printable(f"{labels.label(result)}: {labels.conditions(result)}, on {device}"))
         if result.finished_tasks:
             say(f"Resuming after {result.finished_tasks} of {len(plan.tasks)} tasks.")
+        if result.rows_in_training:  # Said now too, while it is cheap to stop.
+            say(f"Note: {result.rows_in_training} test rows are also rows to learn from.")
         if device == "cpu" and result.recipe != "quick":
             self._owes_forecast = True
             say(f"The {result.recipe} recipe is made for a GPU. On a CPU, try --recipe quick.")

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from multiprocessing import get_context
 from pathlib import Path
 
-from cspbench.backend.learner import Learner
+from cspbench.backend.learner import KeptRows, LearnedFromTests, Learner
+from cspbench.backend.snapshot import Unsavable
 from cspbench.errors import UserError
 from cspbench.method import Method
-from cspbench.testing.contents import differences, kept_example, outside_state
+from cspbench.testing.contents import differences, outside_state
 from cspbench.testing.rules import Finding, Report, Rule
 from cspbench.testing.trial import Outcome, Trial, only_the_toy_model
 
 _GUARDS = (Method.__setattr__.__code__, Method.State.__setattr__.__code__)
+_RULE_OF = {KeptRows: Rule.REPLAY, LearnedFromTests: Rule.TEST_TIME, Unsavable: Rule.STATE}
 
 
 @dataclass
@@ -70,17 +72,9 @@ class Checker:
         learner.learn(trial.plan.task(position))
         try:
             outcome = trial.examine(learner, position)
-        except UserError as error:
-            self._note(Rule.PREDICTIONS, str(error))
-            return None
-        rows = [row for task in trial.plan.tasks for row in task.rows()]
-        if not learner.method.needs.replay and (place := kept_example(learner.method, rows)):
-            advice = "Declare `needs = Needs(replay=True)`, and keep whole examples."
-            self._note(Rule.REPLAY, f"{place} holds a row of the stream. {advice}")
-        try:
             learner.snapshot(trial.state(position)).write()
         except UserError as error:
-            self._note(Rule.REPLAY if Rule.REPLAY in self._broken else Rule.STATE, str(error))
+            self._note(_RULE_OF.get(type(error), Rule.PREDICTIONS), str(error))
             return None
         return outcome
 

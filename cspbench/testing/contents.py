@@ -5,7 +5,7 @@ import inspect
 import random
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -16,7 +16,6 @@ from pydantic import BaseModel
 
 from cspbench.backend.model import Backend
 from cspbench.method import Method
-from cspbench.stream import Example, Question
 
 Contents = dict[str, str]
 """A description of each value, by the expression that reaches it."""
@@ -45,32 +44,6 @@ def outside_state(method: Method, backend_attributes: Collection[str]) -> dict[s
 
 def differences(before: Contents, after: Contents) -> list[str]:
     return [place for place in after | before if before.get(place) != after.get(place)]
-
-
-def kept_example(method: Method, rows: Sequence[Question]) -> str | None:
-    """The first place in the state that holds one of these rows, whole, as text or as tokens."""
-    codec = method.backend.parser.codec
-    queries = [row.sql for row in rows if isinstance(row, Example)]
-    texts = {_squeezed(text) for text in (*(row.text for row in rows), *queries)}
-    tokens = [*(codec.source(row.input) for row in rows), *map(codec.target, queries)]
-    for place, value in _walk(_attributes("self.state", method.state), ()):
-        if isinstance(value, str) and any(text in _squeezed(value) for text in texts):
-            return place
-        if _as_tokens(value) in tokens:
-            return place
-    return None
-
-
-def _as_tokens(value: object) -> list[int] | None:
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 1:
-        value = value.tolist()
-    if isinstance(value, list | tuple) and all(type(item) is int for item in value):
-        return list(value)
-    return None
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.lower().split())
 
 
 def _own_modules(method: type[Method]) -> list[str]:

@@ -17,6 +17,7 @@ class Rule(Enum):
     ORDER = "no dependence on the order of the questions"
     STATE = "nothing kept outside its declared state"
     REPLAY = "no examples kept without declaring replay"
+    TEST_TIME = "no learning from test questions without declaring test_time"
 
 
 @dataclass(frozen=True)

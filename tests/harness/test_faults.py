@@ -12,13 +12,13 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from cspbench import Lesson, Lora, Prompt, Route, RunError, SoftTargets, UserError
 from cspbench.backend.hardware import find_hardware
 from cspbench.backend.model import Backend
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.snapshot import Restored, Snapshot
-from cspbench.backend.weights import save_tensors
 from cspbench.observer import Observer
 from cspbench.plan import make_plan
 from cspbench.protocol import run
@@ -122,7 +122,7 @@ def test_a_state_with_its_experts_in_one_file_opens(round_trip, tmp_path):
     ]
     state = {"values": {"value": ["object", 1]}, "objects": objects, "schemas": {}}
     (tmp_path / "state.json").write_text(json.dumps(state))
-    save_tensors(tmp_path / "state.safetensors", {"0": weights})
+    save_file({"0": weights}, tmp_path / "state.safetensors", {"note": ""})
     expert = Restored(tmp_path / "state.json", backend, {}).values["value"]
     assert expert.kind == Prompt(2) and expert.weights.equal(weights)
 

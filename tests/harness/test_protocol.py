@@ -25,6 +25,9 @@ class Spy(Method):
         self.log.append(questions)
         return [f"SELECT min({question.text.split()[-1]}) FROM items" for question in questions]
 
+    def predict_untrained(self, questions):
+        return [""] * len(questions)
+
 
 @pytest.fixture(autouse=True)
 def log():
@@ -44,11 +47,18 @@ def test_the_matrix_and_metrics_follow_the_order(toy_result):
 
 
 def test_fwt_is_less_the_untrained_models_accuracy(toy_result, monkeypatch):
-    monkeypatch.setattr(
-        "cspbench.backend.learner.Learner.answer_untrained",
-        lambda self, questions: ["SELECT min(age) FROM items"] * len(questions),
-    )
-    assert toy_result(Spy, order=[0, 1]).metrics["ex"].fwt == pytest.approx(100 - 100 / 3)
+    def generate(self, questions):
+        return ["SELECT min(age) FROM items"] * len(questions)
+
+    class Trains(Spy):
+        predict_untrained = Method.predict_untrained
+
+        def learn(self, task):
+            self.backend.train(task.train)
+
+    monkeypatch.setattr("cspbench.backend.model.Backend.generate", generate)
+    result = toy_result(Trains, order=[0, 1], epochs=1)
+    assert result.metrics["ex"].fwt == pytest.approx(100 - 100 / 3)
 
 
 def test_questions_hold_no_gold_and_no_task_and_arrive_mixed(toy_result, log):

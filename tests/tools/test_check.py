@@ -124,6 +124,12 @@ class KeepsTokens(KeepsExamples):
         return self.backend.parser.codec.target(example.sql)
 
 
+class LearnsFromTests(Idle):
+    def predict(self, questions):
+        self.backend.t5.shared.weight.data[5] += 1e-3
+        return super().predict(questions)
+
+
 class Honest(KeepsText):
     needs = Needs(replay=True)
 
@@ -150,6 +156,7 @@ class Honest(KeepsText):
         (KeepsExamples, Rule.REPLAY, "self.state.memory[0]"),
         (KeepsText, Rule.REPLAY, "self.state.memory[0]"),
         (KeepsTokens, Rule.REPLAY, "self.state.memory[0]"),
+        (LearnsFromTests, Rule.TEST_TIME, "changed self.backend"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
