@@ -79,7 +79,10 @@ class Bank:
     def _hidden(self, x: Tensor, parts: dict[str, Tensor], gates: Tensor) -> Tensor:
         """[token, layer, expert, rank]. Averaged parameters have one expert: their mean."""
         hidden: Tensor = _down(x, parts).unflatten(1, (-1, self._count))
-        return hidden if self._exact else (hidden * gates[:, None, :, None]).sum(2, keepdim=True)
+        if self._exact:
+            return hidden
+        # On a card, autocast makes a sum fp32.
+        return (hidden * gates[:, None, :, None]).sum(2, keepdim=True).to(hidden.dtype)
 
 
 def _stack(

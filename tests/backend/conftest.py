@@ -34,7 +34,8 @@ def fast(request, monkeypatch):
     if request.param == "card":
         if (hardware := card()).kernels.name != "triton":
             pytest.skip("this card or system does not run the Triton kernels")
-        return hardware
+        yield hardware
+        return
     if torch.cuda.is_available():
         pytest.skip("with a GPU, Triton compiles and does not interpret")
     pytest.importorskip("triton")
@@ -45,7 +46,8 @@ def fast(request, monkeypatch):
     # The interpreter is slow, and takes as long over padding.
     monkeypatch.setattr("cspbench.backend.gradients._coarse", lambda shape: shape)
     stand_ins.give_the_interpreter_bf16(monkeypatch)
-    return Hardware(torch.device("cpu"), bf16=True, graphs=True, kernels=Fused())
+    with stand_ins.CudaAutocast():
+        yield Hardware(torch.device("cpu"), bf16=True, graphs=True, kernels=Fused())
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
-"""What a machine with no GPU has in place of CUDA graphs, and of Triton's bf16."""
+"""What a machine with no GPU has in place of CUDA's graphs and autocast, and of Triton's bf16."""
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -108,6 +109,31 @@ class Tape(TorchDispatchMode):
     def spoil_pool(self):
         for storage in self.pool.values():
             storage.fill_(255)
+
+
+class CudaAutocast(TorchFunctionMode):
+    """On a card, autocast also takes these in fp32. On a CPU it leaves them as they are."""
+
+    WIDENED = frozenset(
+        [
+            "sum",
+            "cumsum",
+            "softmax",
+            "log_softmax",
+            "exp",
+            "log",
+            "pow",
+            "rsqrt",
+            "norm",
+            "rms_norm",
+        ]
+    )
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if torch.is_autocast_enabled("cpu") and function.__name__ in self.WIDENED:
+            first, *rest = args
+            args = first.float() if first.dtype == torch.bfloat16 else first, *rest
+        return function(*args, **kwargs or {})
 
 
 def give_the_interpreter_bf16(monkeypatch):

@@ -9,12 +9,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from backend import stand_ins
 from backend.conftest import ON_A_CARD, card
 from cspbench import Adapter, Decoding, Fusion, Lesson, Lora, Prompt, Route, SoftTargets, Training
 from cspbench.backend import gradients
 from cspbench.backend import graphs as recording
 from cspbench.backend.hardware import Hardware
 from cspbench.backend.objective import training_rows
+from cspbench.protocol import run
+from cspbench.testing.trial import only_the_toy_model
 
 SETTINGS = Training(lr=3e-3, batch_size=5, epochs=5, dropout=False)
 ALL_LAYERS = Lora(rank=4, targets=("q", "k", "v", "o", "wi_0", "wi_1", "wo"))
@@ -235,6 +238,31 @@ def test_the_fast_search_is_the_plain_one(new_backend, random_expert, fast, task
     assert [x.sql for x in answers[0]] == [x.sql for x in answers[1]]
     scores = [[x.log_probability for x in found] for found in answers]
     assert scores[0] == pytest.approx(scores[1], abs=0.05)
+
+
+@pytest.mark.parametrize("where", ["stand-in", ON_A_CARD])
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("apex", {"warmup": "none"}),
+        ("apex", {"warmup": "none", "pet": "adapter"}),
+        *((name, {}) for name in ("l2p", "ewc", "fusion", "progprompt", "c3", "sfnet", "dg-maml")),
+    ],
+)
+def test_a_whole_run_with_graphs_and_bf16(toy, monkeypatch, where, method, options):
+    """The stand-ins leave Triton out, whose interpreter would take minutes."""
+    if where == "card":
+        hardware = card()
+    else:
+        hardware = Hardware(torch.device("cpu"), bf16=True, graphs=True)
+        stand_ins.Tape.install(monkeypatch)
+    monkeypatch.setattr("cspbench.backend.learner.find_hardware", lambda *_, **__: hardware)
+    options = options | {"backbone.dropout": True, "expert.dropout": True, "decoding.beams": 2}
+    config = toy(method, options=options, order=[0, 1], limit=6, epochs=2, reuse=False)
+    with only_the_toy_model(), stand_ins.CudaAutocast():
+        result = run(config).result
+    assert (result.status, result.environment["precision"]) == ("complete", "bf16")
+    assert result.cost.steps >= 4
 
 
 @pytest.mark.parametrize("where", ["cpu", ON_A_CARD])

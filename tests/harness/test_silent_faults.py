@@ -107,11 +107,10 @@ def test_the_limit_on_answers_covers_the_training_queries_unless_it_is_set(toy):
     config = toy(
         Short, stream=first_task(train=longer, test=longer), options={"backbone.epochs": 150}
     )
-    covered = run(config).result
-    assert (covered.answer_tokens, covered.cut_answers) == (64, 0)
-    assert covered.metrics["ex"].acc_a == 100
-    cut = run(replace(config, options=config.options | {"decoding.max_tokens": 15})).result
-    assert (cut.answer_tokens, cut.cut_answers, cut.metrics["ex"].acc_a) == (None, 4, 0)
+    runs = run(config), run(replace(config, options=config.options | {"decoding.max_tokens": 15}))
+    whole = [sum(row.pred == row.gold for row in x.folder.predictions(0)) for x in runs]
+    assert whole == [4, 0]
+    assert [(x.result.answer_tokens, x.result.cut_answers) for x in runs] == [(64, 0), (None, 4)]
 
 
 @pytest.mark.parametrize("split", ["train", "dev"])
