@@ -51,8 +51,10 @@ def export(run: Path | str, folder: Path | str, *, model: str | None = None) -> 
             x: name if name == BACKBONE else f"models/{name}" for x, name in held.models.items()
         }
         parts = []
+        longest = result.answer_tokens or result.options["decoding.max_tokens"]
+        recorded = result.options | {"decoding.max_tokens": longest}
         for backend, path in models.items():
-            formats.write_model(backend, draft / path, result.options)
+            formats.write_model(backend, draft / path, recorded)
             parts.append(Part(path, "t5", "transformers"))
         for expert, name in held.experts.items():
             base, path = held.model_of(expert), f"experts/{name}"

@@ -1,6 +1,7 @@
 """Identifies the model of a run, so that changing its files starts a new one."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,13 @@ class ModelSource:
     files: str | None = None
     """A hash of the files, where the model is a folder."""
     rounded_to: str | None = None
+
+
+def model_files(text: str) -> str | None:
+    """A hash of the model's files, if this text is the path of a model's folder."""
+    # pathlib raises on text that is too long to be a path, or that starts with a strange ~.
+    is_model = os.path.isfile(os.path.expanduser(f"{text}/config.json"))  # noqa: PTH111, PTH113
+    return find_model(text).files if is_model else None
 
 
 def find_model(name_or_folder: str) -> ModelSource:

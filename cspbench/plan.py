@@ -1,6 +1,6 @@
 """Turns a user's `Config` into exactly what a run will do, before any model is loaded."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import get_args
@@ -11,7 +11,7 @@ from cspbench.database import Database
 from cspbench.errors import UserError, unknown
 from cspbench.llm import Engine, find_engine
 from cspbench.method import Method
-from cspbench.model_source import ModelSource, find_model
+from cspbench.model_source import ModelSource, find_model, model_files
 from cspbench.options import flatten, resolve
 from cspbench.plugins import find_method
 from cspbench.recipes import RECIPES
@@ -89,6 +89,7 @@ def make_plan(config: Config) -> Plan:
         recipe=recipe,
         model=model.name,
         model_files=model.files,
+        option_files=_option_files(flatten(options)),
         llm=llm.name if llm else None,
         llm_files=llm.files if llm else None,
         seed=config.seed,
@@ -103,6 +104,11 @@ def make_plan(config: Config) -> Plan:
     )
     train_limit = limits.train if limits else None
     return Plan(config, method, options, model, llm, train_limit, list(tasks.values()), setup)
+
+
+def _option_files(options: Mapping[str, object]) -> dict[str, str]:
+    texts = {key: value for key, value in options.items() if isinstance(value, str) and value}
+    return {key: files for key, value in texts.items() if (files := model_files(value))}
 
 
 def _versions(style: InputStyle) -> dict[str, int]:

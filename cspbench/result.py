@@ -44,6 +44,8 @@ class Setup(Stored):
     recipe: str
     model: str
     model_files: str | None
+    option_files: dict[str, str] = {}
+    """A hash of each model folder that an option names."""
     llm: str | None = None
     llm_files: str | None = None
     seed: int
@@ -63,7 +65,8 @@ class Setup(Stored):
         return self.learns and not self.needs.get("task_id")
 
     def identity(self) -> str:
-        return digest(self.model_dump(mode="json", include=set(Setup.model_fields)))
+        unused = set() if self.option_files else {"option_files"}
+        return digest(self.model_dump(mode="json", include=Setup.model_fields.keys() - unused))
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ class Result(Setup):
     rows_lacking_tables: int | None = None
     """Test rows whose input, as the model read it, lacks a table that gold needs."""
     rows_in_training: int | None = None
-    """Test rows that are also training rows of the run."""
+    """Test rows that are also training or dev rows of the run."""
     other_model: str | None = None
     """What wrote the answers, where that was not `model`."""
     notes: list[str] = []

@@ -71,7 +71,8 @@ class CommonOptions(Settings):
     expert: Training = STANDARD.but(lr=6e-3, batch_size=8)
     decoding: Decoding = Decoding()
     max_input_tokens: PositiveInt = 512
-    """A longer input loses its beginning. Prompts do not count."""
+    """A longer schema keeps what best matches the question, and any other input its end.
+    Prompts do not count."""
     mixed_precision: bool = True
     """Whether products are taken in bf16, where the processor has it. Weights stay fp32."""
 

@@ -73,11 +73,11 @@ def work_cache() -> Path:
 
 def trim_cache(cache: Path, most_bytes: int) -> None:
     """Removes the work that was used longest ago, unless a run is reading it."""
-    files = {path: path.stat() for path in cache.glob("*.safetensors")}
+    files = {path: path.stat() for path in cache.glob("*/work.safetensors")}
     size = sum(stat.st_size for stat in files.values())
     for path in sorted(files, key=lambda path: files[path].st_atime):
         if size > most_bytes:
-            with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):
+            with suppress(Timeout), FileLock(path.parent.with_suffix(".lock"), timeout=0):
                 path.unlink()
                 size -= files[path].st_size
 

@@ -49,6 +49,13 @@ def collect_seldom() -> None:
     atexit.register(gc.freeze)
 
 
+def _say_error(error: Exception) -> None:
+    """It may quote a file, which must not steer the terminal."""
+    from cspbench.report.labels import printable
+
+    say("\n".join(map(printable, f"Error: {error}".split("\n"))))
+
+
 def main() -> None:
     use_huge_pages()
     collect_seldom()
@@ -57,8 +64,8 @@ def main() -> None:
     try:
         app()
     except UserError as error:
-        say(f"Error: {error}")
+        _say_error(error)
         sys.exit(2)
     except (RunError, OSError) as error:
-        say(f"Error: {error}")
+        _say_error(error)
         sys.exit(1)

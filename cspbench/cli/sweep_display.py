@@ -9,6 +9,7 @@ from rich.table import Table
 
 from cspbench.cli.console import err, out, say
 from cspbench.report import labels
+from cspbench.report.coverage import presentable
 from cspbench.report.terminal import new_table, text
 from cspbench.sweep import Job
 
@@ -45,7 +46,8 @@ def _table(shown: Sequence[Job], jobs: Sequence[Job]) -> Table:
         setup, result = job.setup, job.result
         accuracy = ""
         if result and result.status == "complete":
-            accuracy = "/".join(labels.number(result.metrics[x].acc_a) for x in ("em", "ex"))
+            metrics = presentable(result).metrics
+            accuracy = "/".join(labels.number(metrics[x].acc_a) for x in ("em", "ex"))
         order = labels.order(setup).removeprefix("order ").removesuffix(" start")
         cells = labels.label(setup), setup.stream, order, setup.seed, _status(job), accuracy
         table.add_row(*map(text, cells))

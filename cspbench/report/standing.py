@@ -14,12 +14,13 @@ from cspbench.plugins import installed
 from cspbench.recipes import RECIPES
 from cspbench.report.variants import Found
 from cspbench.result import Result
-from cspbench.source_code import code_digest
+from cspbench.source_code import code_digest, is_comparable
 from cspbench.store import Record, RunFolder
 
 Options = Mapping[str, Any]
 
 OTHER_CODE = "Made by another version of the method's code than the installed one."
+EARLIER_RELEASE = "Made by an earlier release, so the method's code may since have changed."
 UNKNOWN_CODE = "Its method is not installed, so its code and own defaults cannot be checked."
 
 
@@ -72,7 +73,8 @@ def _by_method(result: Result, defaults: Options, code: str) -> Standing:
             changed |= {key: value} if key in result.overrides else {}
         elif key in changed and key not in result.overrides:
             on_options.append(f"Made when {key} was {value} by default, not {defaults[key]}.")
-    return Standing(result, True, changed, on_options, [OTHER_CODE] * (code != result.method_code))
+    remark = OTHER_CODE if is_comparable(result.method_code) else EARLIER_RELEASE
+    return Standing(result, True, changed, on_options, [remark] * (code != result.method_code))
 
 
 def _by_recipe(folder: RunFolder, result: Result, unsettled: set[str]) -> Standing:

@@ -12,7 +12,7 @@ from pathlib import Path
 from cspbench import data
 from cspbench.config import Config
 from cspbench.errors import UserError
-from cspbench.options import parse_assignment
+from cspbench.options import parse_assignments
 from cspbench.plan import Plan, make_plan
 from cspbench.report.comparison import conditions, finished_runs
 from cspbench.report.variants import settings_key
@@ -52,7 +52,7 @@ def plan_jobs(grid: Grid, common: Config, *, recorded: Collection[Path] = ()) ->
     # Methods change slowest, so that runs side by side seldom wait for one shared first task.
     for variant, seed, (stream, order) in product(grid.methods, grid.seeds, starts):
         method, *assignments = re.split(r":(?=[\w.]+=)", variant)
-        options = {**common.options, **dict(map(parse_assignment, assignments))}
+        options = {**common.options, **parse_assignments(assignments)}
         config = replace(common, method=method, options=options, seed=seed, order=order)
         plan = make_plan(replace(config, stream=streams[stream]))
         setup = plan.setup

@@ -86,6 +86,7 @@ def test_audit_counts_and_lists(tmp_path, capsys):
     assert {key: [int(row_id[-1]) for row_id in ids] for key, ids in found.items() if ids} == {
         "test_rows": [0, 1, 2, 3],
         "database_in_training": [0, 1, 2],
+        "question_in_training": [0, 1, 2],
         "sql_in_training": [0],
         "database_empty": [3],
         "gold_empty": [2, 3],

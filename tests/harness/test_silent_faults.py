@@ -1,6 +1,7 @@
 """A broken run never looks like a weak method, and nothing is cut or kept in silence."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -249,6 +250,14 @@ def test_another_t5_is_named_and_is_its_own_baseline(toy):
     rows = [x for x in finished.folder.predictions(0) if x.task == 1]
     assert [x.pred for x in rows if x.untrained] == [x.pred for x in rows if not x.untrained]
     assert run(toy(Tunes, order=[0], epochs=1)).result.other_model is None
+
+
+def test_a_model_folder_that_an_option_names_is_part_of_the_run(toy, tmp_path):
+    teacher = shutil.copytree(toy_model(), tmp_path / "teacher")
+    config = toy("c3", options={"teacher_model": str(teacher)})
+    before = make_plan(config).setup.identity()
+    zero_the_middle(teacher / "model.safetensors")
+    assert make_plan(config).setup.identity() != before
 
 
 def test_a_misspelt_declaration_is_refused(toy):

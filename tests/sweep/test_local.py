@@ -46,6 +46,7 @@ def test_the_plan_is_the_product_and_is_the_same_each_time(command):
         ("--methods=sft,apx", "Did you mean apex?"),
         ("--methods=sft,apex:pett=adapter", "Did you mean pet?"),
         ("--methods=,", "needs a method"),
+        ("--methods=apex:gamma=1:gamma=2", "given as '1' and '2'"),
         ("--orders=hot", "--orders takes"),
         ("--orders=random:99", "other orders"),
         ("--orders=0-9", "no task 9"),

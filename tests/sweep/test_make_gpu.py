@@ -13,6 +13,7 @@ import pytest
 from filelock import FileLock
 
 from cspbench import Config
+from cspbench.backend.reuse import Shelf
 from cspbench.store import find_runs
 from cspbench.sweep import Grid
 from cspbench.testing import toy_model
@@ -123,8 +124,9 @@ def test_the_order_of_value(tool, toy, tmp_path):
 
 def test_the_cache_loses_its_oldest_work_that_no_run_is_reading(tool, tmp_path):
     for used, name in enumerate("abcd"):
-        (file := tmp_path / f"{name}.safetensors").write_bytes(bytes(10))
+        Shelf(tmp_path).fetch(name, lambda: ({}, "x"))
+        (file,) = tmp_path.glob(f"{name}/*")
         os.utime(file, (used, used))
     with FileLock(tmp_path / "a.lock"):
-        importlib.import_module("gpu_runs").trim_cache(tmp_path, 20)
-    assert sorted(path.stem for path in tmp_path.glob("*.safetensors")) == ["a", "d"]
+        importlib.import_module("gpu_runs").trim_cache(tmp_path, file.stat().st_size * 5 // 2)
+    assert sorted(path.parent.name for path in tmp_path.glob("*/*")) == ["a", "d"]
