@@ -16,13 +16,14 @@ from typing import Any
 import torch
 
 from cspbench.backend import VERSION
+from cspbench.backend.authorship import Authorship
 from cspbench.backend.hardware import find_hardware
 from cspbench.backend.kept import kept_rows
 from cspbench.backend.model import Backend
 from cspbench.backend.packing import round_up
 from cspbench.backend.parser import Q
 from cspbench.backend.reuse import Memo, Shelf
-from cspbench.backend.runtime import Runtime, Searches
+from cspbench.backend.runtime import Runtime
 from cspbench.backend.snapshot import Restored, Snapshot, StateFiles
 from cspbench.data.omissions import lacks_table
 from cspbench.errors import RunError, UserError
@@ -134,12 +135,16 @@ class Learner:
         order = shuffler.sample(range(len(questions)), len(questions))
         self.method.rng = self._runtime.start_stage(position, "predict")
         runtime = self._runtime
-        runtime.searches = Searches()
-        with self._staying_the_same(), self.stopwatch.timing("method"):
+        runtime.authorship = authorship = Authorship()
+        with (
+            self._staying_the_same(),
+            authorship.watching_transformers(),
+            self.stopwatch.timing("method"),
+        ):
             started = time.perf_counter()
             answers = list(self.method.predict([questions[index] for index in order]))
             self._seconds += time.perf_counter() - started + runtime.seconds_saved
-        self.cut_answers = runtime.searches.count_cut(questions)
+        self.cut_answers = authorship.count_cut(questions)
         self.other_model = self._other_model()
         if len(answers) != len(questions):
             raise UserError(
@@ -155,7 +160,7 @@ class Learner:
             return own
         if not self.other_model:
             return self.method.backend.untouched().generate(questions)
-        backend = self._runtime.searches.models.get(self.other_model)
+        backend = self._runtime.authorship.searched.get(self.other_model)
         return backend.untouched().generate(questions) if backend else None
 
     def count_lacking_tables(self, rows: Sequence[Example]) -> int:
@@ -177,7 +182,7 @@ class Learner:
                 " Declare `needs = Needs(replay=True)`, so that tables can show it."
             )
         stored = snapshot.parameters + runtime.tally.frozen_encoder_parameters
-        if self.other_model and not self._has_trained and not runtime.searches.models:
+        if self.other_model and not self._has_trained and not runtime.authorship.searched:
             stored -= sum(x.numel() for x in method.backend.parameters().values())
         peaks = runtime.hardware.peak_memory(), runtime.shelf.peak_memory
         self.cost = replace(
@@ -221,15 +226,15 @@ class Learner:
         return bool(self.cost.steps + self._runtime.tally.steps)
 
     def _other_model(self) -> str | None:
-        """A method that trains the backbone and asks none has a decoder of its own for it."""
-        method, asked = self.method, sorted(self._runtime.searches.models)
+        method, authorship = self.method, self._runtime.authorship
         if method.own_model:
             return method.own_model
-        if asked:
-            return None if asked == [self._plan.model.location] else " and ".join(asked)
-        if self._has_trained or (self._llm and not method.learns):
-            return None
-        return self._llm.engine.name if self._llm else "a model of its own"
+        if self._llm and method.needs.llm and not authorship.searched:
+            return self._llm.engine.name if method.learns else None
+        if writers := authorship.writers:
+            return None if writers == [self._plan.model.location] else " and ".join(writers)
+        # One that trains the backbone and calls no model must read the weights itself.
+        return None if self._has_trained else "a model of its own"
 
     def _held(self) -> Snapshot:
         snapshot = Snapshot(self._plan.databases)

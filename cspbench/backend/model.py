@@ -283,9 +283,9 @@ class Backend:
 
         keys = self._keys(asks, "search", how)
         written = runtime.memo.fill(keys, decode)
-        runtime.searches.models[self.name] = self
+        runtime.authorship.searched[self.name] = self
         for question, (_, _, cut) in zip(questions, written, strict=True):
-            runtime.searches.add(question, cut=cut)
+            runtime.authorship.note_answer(question, cut=cut)
         return [Answer(sql, log_probability) for sql, log_probability, _ in written]
 
     def top_logits(
@@ -296,15 +296,18 @@ class Backend:
             raise UserError(f"{self.name} has fewer than the {k} tokens asked for.")
         pairs = zip(examples, _one_each(routes, len(examples)), strict=True)
         asks = [self.parser.ask(example.input, route, example.sql) for example, route in pairs]
+        self.runtime.authorship.consulted.add(self.name)
         return self.parser.top_logits(asks, k)
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         """[text, feature] on the CPU: the mean of this model's last encoder states."""
+        self.runtime.authorship.consulted.add(self.name)
         return self._rows_of(self.parser.embed([self.parser.ask(text) for text in texts]))
 
     def features(self, texts: Sequence[str]) -> Tensor:
         """As `embed`, but by the pretrained encoder, so a text's vector never changes."""
         original, runtime = self.untouched(), self.runtime
+        runtime.authorship.consulted.add(self.name)
         encoder = original.t5.encoder.parameters()
         runtime.tally.frozen_encoder_parameters = sum(x.numel() for x in encoder)
         asks = [original.parser.ask(text) for text in texts]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cspbench.backend import VERSION
+from cspbench.backend.authorship import Authorship
 from cspbench.backend.hardware import Hardware
 from cspbench.backend.reuse import Memo, Shelf
 from cspbench.files import digest
@@ -21,7 +22,6 @@ from cspbench.llm import LLM
 from cspbench.observer import Observer
 from cspbench.settings import CommonOptions, Training
 from cspbench.stopwatch import Stopwatch
-from cspbench.stream import Question
 
 if TYPE_CHECKING:
     from cspbench.backend.model import Backend
@@ -47,22 +47,6 @@ class Tally:
 
 
 @dataclass
-class Searches:
-    """What has been decoded since this was made."""
-
-    models: dict[str, Backend] = field(default_factory=dict)
-    was_cut: dict[tuple[str, str], bool] = field(default_factory=dict)
-    """By database and question: whether the limit on tokens cut every answer to it."""
-
-    def add(self, question: Question, *, cut: bool) -> None:
-        key = question.database.id, question.text
-        self.was_cut[key] = cut and self.was_cut.get(key, True)
-
-    def count_cut(self, questions: Iterable[Question]) -> int:
-        return sum(self.was_cut.get((x.database.id, x.text), False) for x in questions)
-
-
-@dataclass
 class Runtime:
     hardware: Hardware
     options: CommonOptions = field(default_factory=CommonOptions)
@@ -78,7 +62,7 @@ class Runtime:
     tally: Tally = field(default_factory=Tally)
     truncated: set[str] = field(default_factory=set)
     """Hashes of the inputs that were too long."""
-    searches: Searches = field(default_factory=Searches)
+    authorship: Authorship = field(default_factory=Authorship)
     untouched: dict[str, Backend] = field(default_factory=dict)
     """Pretrained models by name, which nothing may train."""
     _stage: tuple[int, str] = (0, "")

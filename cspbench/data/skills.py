@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from cspbench.scoring.sql_text import tokens
-
 _QUOTED = r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]"""
 _QUOTED_OR_COMMENT = re.compile(rf"({_QUOTED})|--[^\n]*|/\*.*?\*/", re.DOTALL)
 _OTHER_CLAUSES = {"select", "with", "values", "where", "group", "window", "order", "limit"}
@@ -40,6 +38,8 @@ def columns_in(sql: str) -> set[str]:
 
 def _names(sql: str) -> Iterator[tuple[str, bool]]:
     """Each word, unquoted, and whether it stands where a table does."""
+    from cspbench.scoring.sql_text import tokens  # Listing the streams must not load the scorer.
+
     words = [token[0].lower() for token in tokens(sql)]
     in_from, table_next = [False], False  # One for each open bracket.
     for word, following in pairwise([*words, ""]):

@@ -82,12 +82,10 @@ def _check_verdicts(
     trusted: set[str],
     scorer: Scorer,
 ) -> None:
-    # A method that answers with its own model has no untrained baseline to be asked.
-    has_baseline = not result.other_model or any(row.untrained for row in stored)
     asked = {
         (number, row.id, untrained): row
         for number, task in enumerate(tasks[: step + 1 + result.looks_ahead])
-        for untrained in {False, number > step and has_baseline}
+        for untrained in {False, number > step and result.has_baseline(number)}
         for row in task.test
     }
     if sorted((row.task, row.id, row.untrained) for row in stored) != sorted(asked):

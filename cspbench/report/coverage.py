@@ -1,6 +1,6 @@
 """How many of a run's test rows a score could judge, and which numbers that leaves to show."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cspbench.result import Metrics, Result
 from cspbench.scoring import SCORES
@@ -45,11 +45,9 @@ def coverage(result: Result, score: str) -> Coverage:
 def presentable(result: Result) -> Result:
     """Without the numbers that would mislead. `result.json` keeps them."""
     thin = [score for score in SCORES if coverage(result, score).is_thin]
-    if not (thin or result.other_model):
+    if not thin:
         return result
     result = result.model_copy(deep=True)
-    if result.other_model:  # FWT subtracts what the run's own model scores untrained.
-        result.metrics = {score: replace(x, fwt=None) for score, x in result.metrics.items()}
     for score in thin:
         result.metrics[score] = Metrics()
         for part in result.slices.values():

@@ -21,4 +21,4 @@ def on_answers(result: Result) -> Iterator[str]:
     }
     yield from (f"{what}: {count}." for what, count in counts.items() if count)
     if result.other_model:
-        yield f"The answers are by {result.other_model}, not {result.model}, so there is no FWT."
+        yield f"The answers are by {result.other_model}, not {result.model}."

@@ -27,6 +27,7 @@ class Constant(Method):
         pass
 
     def predict(self, questions):
+        self.backend.generate([])  # So that it counts as the backbone's.
         return [f"SELECT {self.options.answer}({x.text.split()[-1]}) FROM items" for x in questions]
 """
 

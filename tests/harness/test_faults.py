@@ -230,5 +230,5 @@ def test_a_model_with_a_peft_tuner_is_restored(round_trip):
 
 
 def test_what_cannot_be_saved_is_named(round_trip):
-    with pytest.raises(UserError, match="value holds a range"):
+    with pytest.raises(UserError, match=r"value\[0\] holds a range"):
         round_trip[1]([range(3)])

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
 from cspbench import Lora, Method, Needs, RunError, UserError
 from cspbench.catalog import database_from_script
@@ -192,8 +193,6 @@ def test_examples_kept_in_another_form_are_replay(toy_result, form):
             memory: object
 
         def learn(self, task):
-            import torch
-
             rows = task.train[:2]
             tokens = [self.backend.parser.codec.target(x.sql) for x in rows]
             self.state.memory = {
@@ -230,6 +229,29 @@ def test_a_model_of_the_methods_own_is_named_and_is_its_own_baseline(toy_result)
     assert unnamed.cost.stored_parameters == 0
     assert named.other_model == "three rules"
     assert named.metrics["ex"].fwt == pytest.approx(100 - 100 / 3)
+
+
+def test_a_transformers_model_that_answers_is_named_though_the_backbone_routes(toy_result):
+    gated = str(toy_model(gated=True))
+
+    class Retrieves(Method):
+        def learn(self, task):
+            pass
+
+        def predict(self, questions):
+            self.backend.features([x.input for x in questions])
+            return [""] * len(questions)
+
+    class Brings(Retrieves):
+        def predict(self, questions):
+            from transformers import T5ForConditionalGeneration
+
+            T5ForConditionalGeneration.from_pretrained(gated).generate(
+                torch.tensor([[5]]), max_new_tokens=1
+            )
+            return super().predict(questions)
+
+    assert [toy_result(x, order=[0]).other_model for x in (Retrieves, Brings)] == [None, gated]
 
 
 def test_another_t5_is_named_and_is_its_own_baseline(toy):

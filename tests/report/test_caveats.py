@@ -119,7 +119,6 @@ def test_another_models_answers_are_not_the_tables(make, amend, command):
     ranked, apart = rows_of(command, "--against=fixed:answer=max")
     assert (apart["model"], apart["variant"]) == ("my-llm", "model=my-llm")
     assert apart["metrics"]["em"]["acc_a"] > ranked["metrics"]["em"]["acc_a"]
-    assert apart["metrics"]["em"]["fwt"] is apart["difference"]["em"]["fwt"] is None
     shown = command("compare").out
     assert shown.index("answer=max") < shown.index("Other models") < shown.index("model=my-llm")
     assert "warm start, my-llm, " in command("show", own).out
@@ -135,7 +134,7 @@ def test_a_run_with_no_untrained_baseline_verifies_only_if_it_used_another_model
     result.untrained = {score: [None] * 3 for score in result.untrained}
     result.metrics = {score: replace(x, fwt=None) for score, x in result.metrics.items()}
     folder.write_result(result)
-    assert "one prediction for each" in command("leaderboard", "verify", "runs").err
+    assert "it has 18 of 27 predictions" in command("leaderboard", "verify", "runs").err
     amend(folder.path, other_model="my-llm")
     assert command("leaderboard", "verify", "runs").status == 0
 

@@ -163,7 +163,7 @@ def test_a_record_of_the_first_release_opens_whole(command):
     assert (result.format, result.method, result.finished_tasks) == (1, "peft", 7)
     assert len(record.predictions(6)) == sum(result.test_sizes) == 168
     shown = command("compare", record.path, "--format=md").out
-    assert "8.9 / 7.7" in shown and "another version of the method's code" in shown
+    assert "8.9 / 7.7" in shown and "Made by an earlier release" in shown
 
 
 def test_the_page_is_not_stale():

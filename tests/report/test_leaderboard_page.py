@@ -57,7 +57,7 @@ def test_the_front_has_each_method_once_and_the_rest_is_below(add, tmp_path):
         "**sft** (note 1)",
         "sft backbone.lr=0.0123 (note 2)",
     ]
-    assert "code than the installed one. (cold start, seed 1)" in text
+    assert "may since have changed. (cold start, seed 1)" in text
     assert "Note 2: Tried on test rows." in text and "Minutes" not in text
 
 
@@ -82,7 +82,7 @@ def test_what_is_true_of_every_record_is_said_once(add, tmp_path):
     add(method_code="old"), add(method="emar", method_code="old")
     add(method_code="old", order=list(range(7)), order_name="warm")
     text = page(tmp_path)
-    assert text.count("another version of the method's code") == 1 and "(note" not in text
+    assert text.count("Made by an earlier release") == 1 and "(note" not in text
 
 
 def test_the_ledger_has_matches_misses_and_what_is_not_run(add, tmp_path):
