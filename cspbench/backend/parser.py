@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +34,8 @@ Written = tuple[str, float, bool]
 
 FORCED_TOKENS = 2048
 """Target tokens in a teacher-forced batch. Each holds a logit for the whole vocabulary."""
+LENGTHS_OF_A_PART, SHORT_SOURCE = 2, 48
+"""On a CPU, a part's longest source is at most this many times its shortest, or a short one."""
 MOST_EXPERTS = 64
 """In one batch. Every token meets each of them, and the bank is a copy of them."""
 KINDS_OF_STEP = 4
@@ -48,6 +51,9 @@ class Ask:
     source: list[int]
     target: Sequence[int]
     route: Route | None
+
+
+Part = tuple[Packed, Sequence[Ask]]
 
 
 class Parser:
@@ -118,8 +124,8 @@ class Parser:
         settings, hardware = self.runtime.options.decoding, self.runtime.hardware
         end = self.t5.config.eos_token_id
 
-        def decode(network: Network, batch: Packed, _: Sequence[Ask]) -> list[Written]:
-            found = search(network, batch, settings, hardware)
+        def decode(network: Network, parts: Sequence[Part]) -> list[Written]:
+            found = search(network, [batch for batch, _ in parts], settings, hardware)
             return [
                 (self.codec.decode(tokens), score, end not in tokens) for tokens, score in found
             ]
@@ -136,7 +142,7 @@ class Parser:
             return list(torch.stack([one.mean(0) for one in states]).cpu())
 
         with self.runtime.stopwatch.timing("embed"):
-            return self._map(pool, asks, "embedding")
+            return self._map(partial(_each_part, pool), asks, "embedding")
 
     def top_logits(self, asks: Sequence[Ask], k: int) -> list[tuple[Tensor, Tensor]]:
         """The `k` best tokens and their logits at each position of the target."""
@@ -150,7 +156,7 @@ class Parser:
             return [(best, values) for best, values in zip(*pieces, strict=True)]
 
         with self.runtime.stopwatch.timing("force"):
-            return self._map(force, asks, None)
+            return self._map(partial(_each_part, force), asks, None)
 
     def losses(self, asks: Sequence[Ask]) -> list[float]:
         """Of each target, as a mean over its tokens."""
@@ -161,7 +167,7 @@ class Parser:
             return [float(row.mean()) for row in tokens.split(lengths)]
 
         with self.runtime.stopwatch.timing("force"):
-            return self._map(force, asks, None)
+            return self._map(partial(_each_part, force), asks, None)
 
     def matches(
         self, examples: Sequence[Example], routes: Sequence[Route | None], *, decoded: bool
@@ -182,7 +188,7 @@ class Parser:
 
     def _map(
         self,
-        work: Callable[[Network, Packed, Sequence[Ask]], list[T]],
+        work: Callable[[Network, Sequence[Part]], list[T]],
         asks: Sequence[Ask],
         activity: Activity | None,
     ) -> list[T]:
@@ -198,11 +204,15 @@ class Parser:
             hardware.autocast(),
         ):
             for indices in _batches(asks, size * self._batches_at_once()):
+                indices.sort(key=lambda index: len(asks[index].source))
                 own = [asks[index] for index in indices]
                 bank, rows = self._bank(own)
-                batch = Packed(rows, hardware.kernels, hardware.device)
+                parts = [
+                    (Packed(rows[part], hardware.kernels, hardware.device), own[part])
+                    for part in (_alike(own) if hardware.device.type == "cpu" else [slice(None)])
+                ]
                 network = Network(self.t5, reader, hardware.kernels, bank)
-                results.update(zip(indices, work(network, batch, own), strict=True))
+                results.update(zip(indices, work(network, parts), strict=True))
                 advance(len(own))
         return [results[index] for index in range(len(asks))]
 
@@ -233,6 +243,24 @@ class Parser:
             rows.append(Row(ask.source, ask.target, list(gates.values())))
         exact = all(route.exact or len(route.experts) == 1 for route in routes)
         return Bank(self.t5, experts, exact=exact), rows
+
+
+def _each_part(
+    work: Callable[[Network, Packed, Sequence[Ask]], list[T]],
+    network: Network,
+    parts: Sequence[Part],
+) -> list[T]:
+    return [found for part in parts for found in work(network, *part)]
+
+
+def _alike(asks: Sequence[Ask]) -> Iterator[slice]:
+    """Of asks from short to long, runs of like length. A CPU pays for attention's padding."""
+    start = 0
+    for end, ask in enumerate(asks):
+        if len(ask.source) > LENGTHS_OF_A_PART * max(SHORT_SOURCE, len(asks[start].source)):
+            yield slice(start, end)
+            start = end
+    yield slice(start, None)
 
 
 def _batches(asks: Sequence[Ask], size: int) -> Iterator[list[int]]:

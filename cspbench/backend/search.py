@@ -4,6 +4,9 @@ It follows the rules of transformers' `generate` with a length penalty of 1.
 """
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -26,9 +29,14 @@ class Found(NamedTuple):
     log_probability: float
 
 
-def search(network: Network, batch: Packed, settings: Decoding, hardware: Hardware) -> list[Found]:
-    """Shapes are fixed within a leg of steps. Between legs, finished questions leave."""
-    beams, most = _Beams(network, batch, settings), settings.max_tokens
+def search(
+    network: Network, parts: Sequence[Packed], settings: Decoding, hardware: Hardware
+) -> list[Found]:
+    """Shapes are fixed within a leg of steps. Between legs, finished questions leave.
+
+    The parts of a batch share every product, and each has attention of its own.
+    """
+    beams, most = _Beams(network, parts, settings), settings.max_tokens
     # On a GPU each leg is recorded, so there are few.
     legs = [32, 64, 96, 144, *range(256, most, 256)] if hardware.graphs else range(4, most, 4)
     found: dict[int, Found] = {}
@@ -44,27 +52,30 @@ def search(network: Network, batch: Packed, settings: Decoding, hardware: Hardwa
             if not (hardware.graphs and length % STEPS_BETWEEN_LOOKS) and not beams.open.any():
                 break
         found |= beams.retire()
-        if len(found) == batch.shape.examples:
+        if not len(beams.question):
             break
         start = end
-    return [found[question] for question in range(batch.shape.examples)]
+    return [found[question] for question in range(len(found))]
 
 
 class _Beams:
     """The state of a search. Its tensors are [question, ...], and `step` changes them in place."""
 
-    def __init__(self, network: Network, batch: Packed, settings: Decoding) -> None:
+    def __init__(self, network: Network, parts: Sequence[Packed], settings: Decoding) -> None:
         self.network, self.settings = network, settings
-        count, width, device = batch.shape.examples, settings.beams, batch.gates.device
+        self.sizes = [part.shape.examples for part in parts]
+        count, width, device = sum(self.sizes), settings.beams, parts[0].gates.device
         self.end_token = network.t5.config.eos_token_id
         bias = network.position_bias(network.t5.decoder, round_up(settings.max_tokens, 64))
-        memory = network.memory(network.encode(batch), batch)
-        self.attention = network.kernels.beams(batch.source, memory, bias)
+        self.attention = [
+            network.kernels.beams(part.source, network.memory(network.encode(part), part), bias)
+            for part in parts
+        ]
         self.slots = torch.arange(width, device=device)
         self.position = torch.zeros(1, dtype=torch.long, device=device)
 
         self.question = torch.arange(count, device=device)
-        self.gates = products.rounded(batch.gates)
+        self.gates = products.rounded(torch.cat([part.gates for part in parts]))
         self.latest = torch.full((count, width), PAD, device=device)
         self.tokens = torch.zeros(count, width, 0, dtype=torch.long, device=device)
         self.ancestors = self.tokens.clone()
@@ -80,7 +91,8 @@ class _Beams:
             self.tokens = F.pad(self.tokens, (0, extra))
             self.best_tokens = F.pad(self.best_tokens, (0, extra))
             self.ancestors = F.pad(self.ancestors, (0, extra), value=-1)
-            self.attention.grow(extra * len(self.slots))
+            for attention in self.attention:
+                attention.grow(extra * len(self.slots))
 
     def retire(self) -> dict[int, Found]:
         """Remove the finished questions and return their answers."""
@@ -91,15 +103,19 @@ class _Beams:
             length = tokens.index(self.end_token) + 1 if self.end_token in tokens else len(tokens)
             found[question] = Found(tokens[:length], score)
         if found:
-            self._keep(self.open.nonzero()[:, 0])
+            self._keep_open()
         return found
 
-    def _keep(self, rows: Tensor) -> None:
-        shared = ("slots", "position")
+    def _keep_open(self) -> None:
+        staying = [part.nonzero()[:, 0] for part in self.open.split(self.sizes)]
+        for attention, own in zip(self.attention, staying, strict=True):
+            attention.keep(own)
+        self.attention = list(compress(self.attention, map(len, staying)))
+        self.sizes = [len(own) for own in staying if len(own)]
+        rows = self.open.nonzero()[:, 0]
         for name, value in vars(self).items():
-            if isinstance(value, Tensor) and name not in shared:
+            if isinstance(value, Tensor) and name not in ("slots", "position"):
                 setattr(self, name, value.index_select(0, rows))
-        self.attention.keep(rows)
 
     def step(self) -> None:
         width, length = len(self.slots), self.position + 1
@@ -138,10 +154,22 @@ class _Beams:
         """[question, beam, vocabulary]"""
         count, width, _ = self.ancestors.shape
         self.ancestors.index_copy_(2, self.position, self.slots.expand(count, -1)[:, :, None])
-        within, across = self.attention.at(self.position, self.ancestors, self.open)
+        states = zip(self.ancestors.split(self.sizes), self.open.split(self.sizes), strict=True)
+        steps = [x.at(self.position, *own) for x, own in zip(self.attention, states, strict=True)]
+        rows = [size * width for size in self.sizes]
+        within, across = (partial(_by_part, own, rows) for own in zip(*steps, strict=True))
         gates = self.gates[:, None].expand(-1, width, -1).flatten(0, 1)
         logits = self.network.decode(self.latest.flatten(), gates, within, across)
         return logits.view(count, width, -1)
+
+
+def _by_part(
+    attend: Sequence[Callable[..., Tensor]], rows: list[int], block: int, *inputs: Tensor
+) -> Tensor:
+    if len(attend) == 1:
+        return attend[0](block, *inputs)
+    pieces = zip(attend, *(x.split(rows) for x in inputs), strict=True)
+    return torch.cat([own(block, *piece) for own, *piece in pieces])
 
 
 def _pick(rows: Tensor, beams: Tensor) -> Tensor:

@@ -174,7 +174,11 @@ def test_search_agrees_when_beams_end_at_different_lengths(new_backend, task, be
     ]
     backend.train(unsure, settings=Training(lr=3e-3, batch_size=24, epochs=25, dropout=False))
     lengths = set()
-    for example, answer in zip(task.dev, backend.search(task.dev), strict=True):
+    # Some inputs are long, so that the batch has parts, which end at different times too.
+    rows = [
+        replace(x, input="farm " * (i % 4 // 3 * 30 * i) + x.input) for i, x in enumerate(task.dev)
+    ]
+    for example, answer in zip(rows, backend.search(rows), strict=True):
         source = ids(backend, example)[0]
         tokens = backend.t5.generate(source, num_beams=beams, max_new_tokens=21)[:, 1:]
         assert answer.sql == backend.parser.codec.decode(tokens[0].tolist())

@@ -83,7 +83,7 @@ def test_against_gives_each_difference(make, command):
     make(), make(answer="max"), make("told")
     (make(answer="sum").path / "predictions" / "after-1.jsonl").write_text("")
     shown = command("compare", "--against=fixed")
-    assert "it has 0 of 27 predictions" in shown.err and "not the variation" in " ".join(
+    assert "it has 0 of 36 predictions" in shown.err and "not the variation" in " ".join(
         shown.out.split()
     )
     base, worse, told = rows_of(command, "--against=fixed")
