@@ -6,8 +6,7 @@ import sqlite3
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -17,14 +16,14 @@ import torch
 
 from cspbench.backend import VERSION
 from cspbench.backend.authorship import Authorship
+from cspbench.backend.conduct import count_kept, held_by, staying_the_same
 from cspbench.backend.hardware import find_hardware
-from cspbench.backend.kept import kept_rows
 from cspbench.backend.model import Backend
 from cspbench.backend.packing import round_up
 from cspbench.backend.parser import Q
 from cspbench.backend.reuse import Memo, Shelf
 from cspbench.backend.runtime import Runtime
-from cspbench.backend.snapshot import Restored, Snapshot, StateFiles
+from cspbench.backend.snapshot import Restored, StateFiles
 from cspbench.data.omissions import lacks_table
 from cspbench.errors import RunError, UserError
 from cspbench.files import Writer, home
@@ -36,14 +35,6 @@ from cspbench.result import Cost
 from cspbench.settings import MOST_TOKENS
 from cspbench.stopwatch import Stopwatch
 from cspbench.stream import Example, Question, Task
-
-
-class LearnedFromTests(UserError):
-    """Answering changed a method that does not declare it."""
-
-
-class KeptRows(UserError):
-    """A method keeps rows and does not declare it."""
 
 
 class Learner:
@@ -116,12 +107,8 @@ class Learner:
 
     def learn(self, task: Task) -> None:
         self._runtime.start_task()
-        train, dev, unlabelled = (
-            self._fit(task.train),
-            self._fit(task.dev),
-            self._fit(task.unlabelled),
-        )
-        task = replace(task, train=train, dev=dev, unlabelled=unlabelled)
+        train, dev = self._fit(task.train), self._fit(task.dev)
+        task = replace(task, train=train, dev=dev, unlabelled=self._fit(task.unlabelled))
         self.method.rng = self._runtime.start_stage(task.position, "learn")
         started = time.perf_counter()
         with self.stopwatch.timing("method"):
@@ -137,7 +124,7 @@ class Learner:
         runtime = self._runtime
         runtime.authorship = authorship = Authorship()
         with (
-            self._staying_the_same(),
+            staying_the_same(self.method, self._plan.databases),
             authorship.watching_transformers(),
             self.stopwatch.timing("method"),
         ):
@@ -171,16 +158,9 @@ class Learner:
 
     def snapshot(self, path: Path) -> StateFiles:
         """Add the task just done to the cost, and take a copy of all that resuming needs."""
-        method, runtime, snapshot = self.method, self._runtime, self._held()
-        rows = (row for task in self._plan.tasks for row in task.rows())
-        codec = method.backend.parser.codec
-        places = [*snapshot.questions.values()]
-        places += kept_rows(snapshot.texts, snapshot.tokens, rows, codec)
-        if places and not method.needs.replay:
-            raise KeptRows(
-                f"{method.name} keeps {len(places)} examples between tasks, as in self.{places[0]}."
-                " Declare `needs = Needs(replay=True)`, so that tables can show it."
-            )
+        method, runtime = self.method, self._runtime
+        snapshot = held_by(method, self._plan.databases)
+        kept = count_kept(method, snapshot, (row for x in self._plan.tasks for row in x.rows()))
         stored = snapshot.parameters + runtime.tally.frozen_encoder_parameters
         if self.other_model and not self._has_trained and not runtime.authorship.searched:
             stored -= sum(x.numel() for x in method.backend.parameters().values())
@@ -192,7 +172,7 @@ class Learner:
             peak_memory=max(self.cost.peak_memory or 0, *peaks) or None,
             trained_parameters=runtime.tally.trained_parameters,
             stored_parameters=stored if method.learns else 0,
-            stored_examples=len(places),
+            stored_examples=kept,
         )
         snapshot.add("cost", asdict(self.cost))
         snapshot.add("memo", runtime.memo.current)
@@ -235,32 +215,6 @@ class Learner:
             return None if writers == [self._plan.model.location] else " and ".join(writers)
         # One that trains the backbone and calls no model must read the weights itself.
         return None if self._has_trained else "a model of its own"
-
-    def _held(self) -> Snapshot:
-        snapshot = Snapshot(self._plan.databases)
-        snapshot.add("backend", self.method.backend)
-        for name, value in vars(self.method.state).items():
-            snapshot.add(f"state.{name}", value)
-        return snapshot
-
-    @contextmanager
-    def _staying_the_same(self) -> Iterator[None]:
-        def glance() -> dict[str, str]:
-            with self.stopwatch.timing("save"):
-                return self._held().glance() | {"training": str(self._runtime.tally.calls)}
-
-        if self.method.needs.test_time:
-            yield
-            return
-        before = glance()
-        yield
-        after = glance()
-        if changed := [name for name in before if before[name] != after[name]]:
-            did = "trained" if "training" in changed else f"changed self.{changed[0]}"
-            raise LearnedFromTests(
-                f"{self.method.name} {did} while it answered the test questions. If it is meant "
-                "to, declare `needs = Needs(test_time=True)`, so that tables can show it."
-            )
 
     def _as_prediction(self, answer: object) -> Prediction:
         prediction = Prediction(answer) if isinstance(answer, str) else answer

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cspbench.backend import layouts, tuners
 from cspbench.backend.bank import Bank
+from cspbench.backend.batching import Ask
 from cspbench.backend.descent import Descent, descend
 from cspbench.backend.flat import LiveReader
 from cspbench.backend.kernels.plain import Plain
@@ -22,7 +23,7 @@ from cspbench.backend.lane import Lane
 from cspbench.backend.network import Network
 from cspbench.backend.objective import Objective, training_rows
 from cspbench.backend.packing import Packed
-from cspbench.backend.parser import Ask, Parser
+from cspbench.backend.parser import Parser
 from cspbench.backend.reuse import Work
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.selfcheck import check_kernels

@@ -1,8 +1,6 @@
 """A T5 with its tokenizer, and everything that can be asked of it without training it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cspbench.backend.bank import Bank, prompt_length
+from cspbench.backend.batching import Ask, alike, batches
 from cspbench.backend.flat import FlatReader, FlatWeights
 from cspbench.backend.gradients import Gradients
 from cspbench.backend.hardware import explaining_memory
@@ -32,25 +31,10 @@ Q = TypeVar("Q", bound=Question)
 Written = tuple[str, float, bool]
 """SQL, its log-probability, and whether the limit on tokens cut it."""
 
-FORCED_TOKENS = 2048
-"""Target tokens in a teacher-forced batch. Each holds a logit for the whole vocabulary."""
-LENGTHS_OF_A_PART, SHORT_SOURCE = 2, 48
-"""On a CPU, a part's longest source is at most this many times its shortest, or a short one."""
-MOST_EXPERTS = 64
-"""In one batch. Every token meets each of them, and the bank is a copy of them."""
 KINDS_OF_STEP = 4
 """How many keep their graphs and gradients on the card."""
 MOST_BATCHES_AT_ONCE, SHARE_OF_MEMORY = 4, 0.4
 """A small batch leaves a large card idle, so it takes several, if at worst they fill this share."""
-
-
-@dataclass(frozen=True)
-class Ask:
-    """One input on its way through the model."""
-
-    source: list[int]
-    target: Sequence[int]
-    route: Route | None
 
 
 Part = tuple[Packed, Sequence[Ask]]
@@ -203,13 +187,13 @@ class Parser:
             torch.no_grad(),
             hardware.autocast(),
         ):
-            for indices in _batches(asks, size * self._batches_at_once()):
+            for indices in batches(asks, size * self._batches_at_once()):
                 indices.sort(key=lambda index: len(asks[index].source))
                 own = [asks[index] for index in indices]
                 bank, rows = self._bank(own)
                 parts = [
                     (Packed(rows[part], hardware.kernels, hardware.device), own[part])
-                    for part in (_alike(own) if hardware.device.type == "cpu" else [slice(None)])
+                    for part in (alike(own) if hardware.device.type == "cpu" else [slice(None)])
                 ]
                 network = Network(self.t5, reader, hardware.kernels, bank)
                 results.update(zip(indices, work(network, parts), strict=True))
@@ -251,41 +235,3 @@ def _each_part(
     parts: Sequence[Part],
 ) -> list[T]:
     return [found for part in parts for found in work(network, *part)]
-
-
-def _alike(asks: Sequence[Ask]) -> Iterator[slice]:
-    """Of asks from short to long, runs of like length. A CPU pays for attention's padding."""
-    start = 0
-    for end, ask in enumerate(asks):
-        if len(ask.source) > LENGTHS_OF_A_PART * max(SHORT_SOURCE, len(asks[start].source)):
-            yield slice(start, end)
-            start = end
-    yield slice(start, None)
-
-
-def _batches(asks: Sequence[Ask], size: int) -> Iterator[list[int]]:
-    """Batches of one kind of route, with like experts and like lengths together."""
-    groups: dict[object, list[int]] = defaultdict(list)
-    rank: dict[Expert | None, int] = {}
-    order = {}
-    for index, ask in enumerate(asks):
-        lead = ask.route.experts[0] if ask.route else None
-        order[index] = rank.setdefault(lead, len(rank)), len(ask.source)
-        groups[lead and ask.route and (lead.kind, lead.over, ask.route.exact)].append(index)
-    for group in groups.values():
-        batch: list[int] = []
-        experts: set[Expert] = set()
-        tokens = 0
-        for index in sorted(group, key=order.__getitem__):
-            ask = asks[index]
-            own = ask.route.experts if ask.route else ()
-            too_many = len(experts.union(own)) > max(MOST_EXPERTS, len(own))
-            if batch and (
-                len(batch) == size or tokens + len(ask.target) > FORCED_TOKENS or too_many
-            ):
-                yield batch
-                batch, experts, tokens = [], set(), 0
-            batch.append(index)
-            experts.update(own)
-            tokens += len(ask.target)
-        yield batch

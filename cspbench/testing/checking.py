@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from multiprocessing import get_context
 from pathlib import Path
 
-from cspbench.backend.learner import KeptRows, LearnedFromTests, Learner
+from cspbench.backend.conduct import KeptRows, LearnedFromTests
+from cspbench.backend.learner import Learner
 from cspbench.backend.snapshot import Unsavable
 from cspbench.errors import UserError
 from cspbench.method import Method
