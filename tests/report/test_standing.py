@@ -139,7 +139,7 @@ def test_a_users_file_is_not_executed_or_taken_for_an_installed_method(made, ame
     Path("constant.py").write_text(
         "from pathlib import Path\nfrom cspbench import Method\nPath('executed').touch()\n"
         "class Constant(Method):\n    def learn(self, task): pass\n"
-        "    def predict(self, questions): return self.backend.generate([]) + [''] * len(questions)\n"
+        "    def predict(self, asked): return self.backend.generate([]) + [''] * len(asked)\n"
     )
     amend(made(Constant), method="constant.py")
     folder = run(config("constant.py")).folder.path
