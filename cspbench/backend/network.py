@@ -30,7 +30,8 @@ class Network:
 
     def token_losses(self, batch: Packed) -> Tensor:
         """[target token, candidate]"""
-        return -log_probabilities(self.logits(batch)).gather(1, batch.labels.long())
+        # Autocast takes this in fp32 on a card. A CPU is spared the larger tensors.
+        return -self.logits(batch).log_softmax(-1).gather(1, batch.labels.long())
 
     def logits(self, batch: Packed) -> Tensor:
         """Teacher-forced, as [target token, vocabulary]."""
@@ -148,10 +149,6 @@ class Network:
 
     def _drop(self, x: Tensor) -> Tensor:
         return products.dropout(x, self.dropout)
-
-
-def log_probabilities(logits: Tensor) -> Tensor:
-    return logits.log_softmax(-1, torch.promote_types(logits.dtype, torch.float32))
 
 
 @cache

@@ -147,7 +147,7 @@ class Parser:
 
         def force(network: Network, batch: Packed, own: Sequence[Ask]) -> list[float]:
             lengths = [len(ask.target) for ask in own]
-            tokens = network.token_losses(batch)[: sum(lengths)].cpu()
+            tokens = network.token_losses(batch)[: sum(lengths)].float().cpu()
             return [float(row.mean()) for row in tokens.split(lengths)]
 
         with self.runtime.stopwatch.timing("force"):

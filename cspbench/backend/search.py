@@ -16,7 +16,7 @@ from torch import Tensor
 from cspbench.backend import graphs, products
 from cspbench.backend.hardware import Hardware
 from cspbench.backend.kernels.plain import mask
-from cspbench.backend.network import Network, log_probabilities
+from cspbench.backend.network import Network
 from cspbench.backend.packing import PAD, Packed, round_up
 from cspbench.settings import Decoding
 
@@ -119,7 +119,7 @@ class _Beams:
 
     def step(self) -> None:
         width, length = len(self.slots), self.position + 1
-        chances = log_probabilities(self._next_logits())
+        chances = self._next_logits().log_softmax(-1, torch.float32)
         too_short = self.position < self.settings.min_tokens
         chances[:, :, self.end_token].masked_fill_(too_short, -torch.inf)
         # Twice the width, so that enough remain when every beam's best token ends it.

@@ -48,7 +48,7 @@ class Display(Observer):
         if result.finished_tasks:
             say(f"Resuming after {result.finished_tasks} of {len(plan.tasks)} tasks.")
         if result.rows_in_training:  # Said now too, while it is cheap to stop.
-            say(f"Note: {result.rows_in_training} test rows are also rows to learn from.")
+            say(f"Note: Test rows that are also training or dev rows: {result.rows_in_training}.")
         if device == "cpu" and result.recipe != "quick":
             self._owes_forecast = True
             say(f"The {result.recipe} recipe is made for a GPU. On a CPU, try --recipe quick.")

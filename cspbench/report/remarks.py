@@ -15,7 +15,7 @@ def on_coverage(result: Result, scores: Iterable[str]) -> Iterator[str]:
 
 def on_answers(result: Result) -> Iterator[str]:
     counts = {
-        "Test rows that are also training rows": result.rows_in_training,
+        "Test rows that are also training or dev rows": result.rows_in_training,
         "Test rows whose input lacks a table that gold needs": result.rows_lacking_tables,
         "Answers cut at the limit on tokens": result.cut_answers,
     }
