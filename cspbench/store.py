@@ -75,7 +75,7 @@ class RunFolder:
         """Those made after learning the task at this position."""
         path = self._predictions(position)
         try:
-            rows = [Scored(**json.loads(line)) for line in path.read_bytes().splitlines()]
+            rows = [Scored(**json.loads(line)) for line in path.read_bytes().rstrip().splitlines()]
             if len(rows) != (asked := self.result().rows_after(position)):
                 raise ValueError(f"it has {len(rows)} of {asked} predictions")
         except (OSError, ValueError, TypeError) as error:

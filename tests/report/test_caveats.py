@@ -106,7 +106,7 @@ def test_counts_that_qualify_a_score_stand_wherever_it_does(make, amend, command
     counts = {"cut_answers": 2, "rows_lacking_tables": 3, "rows_in_training": 4}
     amend(plain := make().path, **dict.fromkeys(counts, 0))
     amend(counted := make(answer="max").path, **counts)
-    notes = "limit on tokens: 2.", "gold needs: 3.", "training rows: 4."
+    notes = "limit on tokens: 2.", "gold needs: 3.", "training or dev rows: 4."
     for arguments in [("show", counted), *(("compare", f"--format={x}") for x in FORMS)]:
         assert all(note in words(command(*arguments)) for note in notes)
     assert "answer=max (notes 1, 2, 3)" in command("compare", "--format=md").out
