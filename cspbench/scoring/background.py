@@ -97,7 +97,7 @@ def score_all(attempts: Sequence[Attempt]) -> list[tuple[Verdict, GoldStatus]]:
         by_gold.setdefault(attempt[:2], []).append(attempt)
     # A gold's attempts stay together, so it runs once even if its result is too large to keep.
     groups = list(by_gold.values())
-    count = min(len(attempts) // ROWS_PER_PROCESS, _cores(), MAX_PROCESSES)
+    count = min(len(attempts) // ROWS_PER_PROCESS, usable_cores(), MAX_PROCESSES)
     if count < 2:
         with Scorer() as alone:
             judged = {x: _judged(alone, *x) for x in chain.from_iterable(groups)}
@@ -115,7 +115,7 @@ def _judged(scorer: Scorer, database: Database, gold: str, sql: str) -> tuple[Ve
     return scorer.score(database, gold, sql), scorer.gold_status(database, gold)
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 

@@ -2,13 +2,13 @@
 
 import json
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from cspbench.config import Config
 from cspbench.errors import UserError
+from cspbench.scoring.background import usable_cores
 from cspbench.sweep.job import CHANGED, HELD, Job, Runner, is_held
 from cspbench.sweep.launcher import Launch, Launcher
 
@@ -60,7 +60,7 @@ class Local(Runner):
     def _environment(self, jobs: int) -> dict[str, str]:
         environment = dict(os.environ)
         if self._slots > 1:  # Runs that each took every core would all be slower.
-            environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // self._slots)))
+            environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // self._slots)))
         if min(jobs, self._slots) > self._devices:
             environment["CSPBENCH_SHARED_DEVICE"] = "1"
         return environment
@@ -108,7 +108,3 @@ def _card(gpu: int) -> Slot:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     card = visible.split(",")[gpu] if visible else str(gpu)
     return Slot(f"gpu {gpu}", {"CUDA_VISIBLE_DEVICES": card})
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -96,6 +96,6 @@ def test_nothing_outlives_a_script_that_is_stopped(library, tmp_path, ending, la
 def test_many_rows_are_shared_out_and_come_back_in_order(attempts, monkeypatch):
     alone = background.score_all(attempts)
     monkeypatch.setattr(background, "ROWS_PER_PROCESS", 10)
-    monkeypatch.setattr(background, "_cores", lambda: 3)
+    monkeypatch.setattr(background, "usable_cores", lambda: 3)
     monkeypatch.delattr(Sandbox, "run")
     assert background.score_all(attempts) == alone
