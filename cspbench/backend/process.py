@@ -10,10 +10,17 @@ from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 """glibc's numbers for these settings of `mallopt`."""
+CACHED_MATMUL_SHAPES = 512
+"""Each takes up to 1 MB. Training uses about 650 shapes, and seldom needs the rarest."""
 
 
 def avoid_page_faults() -> None:
-    """Use huge pages, and keep freed memory for the next step, which allocates as much again."""
+    """Use huge pages, and keep freed memory for the next step, which allocates as much again.
+
+    oneDNN's two caches of matmuls are halved, since they would take a quarter of a run's memory.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(CACHED_MATMUL_SHAPES))
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads this on import.
     if glibc := _glibc():

@@ -19,6 +19,7 @@ from cspbench.backend.hardware import find_hardware
 from cspbench.backend.model import Backend
 from cspbench.backend.model_usage import ModelUsage
 from cspbench.backend.models.memory import check_fits_in_memory
+from cspbench.backend.process import release_freed_memory
 from cspbench.backend.runtime import Runtime
 from cspbench.backend.stopwatch import Stopwatch
 from cspbench.contract.method import Method, Prediction
@@ -158,6 +159,7 @@ class Learner:
         if not self._other_model:
             # On a CPU, loading it again costs little beside a task, and the memory matters more.
             keep = self._runtime.hardware.device.type != "cpu"
+            release_freed_memory()
             return self.method.backend.as_pretrained(keep=keep).generate(questions)
         backend = self._runtime.usage.searched.get(self._other_model)
         return backend.untouched().generate(questions) if backend else None
@@ -189,7 +191,7 @@ class Learner:
         )
         snapshot.add("answering", self._answering)
         snapshot.add("rebuilds", not all(map(snapshot.holds, self._searched)))
-        self._searched = []
+        self._searched, runtime.usage = [], ModelUsage()  # They may hold the last use of a model.
         snapshot.add("cost", asdict(self._cost))
         snapshot.add("memo", runtime.row_cache.current)
         snapshot.add("truncated", runtime.truncated)

@@ -86,7 +86,7 @@ class Decoding(Settings):
     max_tokens: int = Field(default=256, ge=1, le=MAX_TOKENS)
     """The most tokens of an answer. Unless set, a run raises it to hold every training target."""
     batch_size: PositiveInt = 128
-    """Questions in a batch. A T5 on a CPU answers two batches at once, up to 256 beams in all."""
+    """Questions in a batch. A T5 on a CPU counts beams instead: twice this many, and at most 256."""
     check: bool = False
     """Whether the language checks the beams. SQL takes the best that compiles, or repairs one."""
 

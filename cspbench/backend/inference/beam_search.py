@@ -17,6 +17,7 @@ from cspbench.backend.batches.packing import DeviceBatch, round_up
 from cspbench.backend.kernels import matmul
 from cspbench.backend.kernels.plain import MASKED, mask
 from cspbench.backend.models.backbone import Network
+from cspbench.backend.process import release_freed_memory
 from cspbench.values.settings import Decoding
 
 STEPS_BETWEEN_SYNCS = 4
@@ -25,6 +26,8 @@ CPU_QUESTION_STEP = 4
 """On a CPU, a batch shrinks to a multiple of this, since each new size of matmul is slow once."""
 CPU_BEAMS_AT_ONCE = 64
 """A CPU normalises this many beams' logits at a time, so that they stay in its cache."""
+CPU_LARGE_KV_CACHE = 2**14
+"""Past this many tokens in all beams, the memory that the cache has outgrown is given back."""
 
 
 class Hypothesis(NamedTuple):
@@ -48,7 +51,9 @@ def search(
     found: dict[int, list[Hypothesis]] = {}
     start = 0
     for end in [*(end for end in ends if end < limit), limit]:
-        beams.grow_to(min(round_up(end, 16), limit))
+        # Growing by a share of the length leaves fewer holes in a CPU's heap than even steps do.
+        spare = 16 if hardware.graphs else max(16, 2 ** (end - 1).bit_length() // 4)
+        beams.grow_to(min(round_up(end, spare), limit))
         if hardware.graphs and start == 0:
             graphs.warm_up(beams.step)
             start = 1
@@ -100,6 +105,8 @@ class _BeamSearch:
             self.ancestors = F.pad(self.ancestors, (0, extra), value=-1)
             for kv_cache in self.kv_caches:
                 kv_cache.grow(extra * len(self.slots))
+            if self.tokens.is_cpu and self.tokens.numel() > CPU_LARGE_KV_CACHE:
+                release_freed_memory()
 
     def pop_finished(self) -> dict[int, list[Hypothesis]]:
         """Remove the finished questions and return their answers."""

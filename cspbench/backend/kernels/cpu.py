@@ -1,6 +1,6 @@
 """The kernels for a CPU. They are plain torch, arranged for oneDNN and the processor's caches.
 
-oneDNN takes about 2 ms and 0.7 MB to prepare each new shape of matmul, and remembers only 1,024.
+oneDNN takes up to 2 ms and 1 MB to prepare each new shape of matmul, and remembers only so many.
 So every size is rounded up to one of a few values.
 """
 

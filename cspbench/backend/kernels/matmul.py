@@ -10,8 +10,8 @@ from torch import Tensor
 from cspbench.backend.kernels.base import Weight
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-CPU_ROWS_CAST_AT_ONCE = 1024
-"""A CPU casts a matrix before adding it to one in fp32. In pieces, the cast stays in its cache."""
+CPU_ROWS_AT_ONCE = 2048
+"""A CPU adds to a gradient in fp32 in pieces, so that nothing as large as the LM head is made."""
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
@@ -69,8 +69,7 @@ class _Linear(torch.autograd.Function):
         elif grad is not None and grad.dtype == torch.bfloat16:
             torch.mm(gradient.T, x, out=grad)  # A CUDA graph takes a step in one pass.
         elif grad is not None:
-            product = _matmul(gradient.T, x.T)
-            rows = CPU_ROWS_CAST_AT_ONCE if grad.is_cpu else len(grad)
-            for own, added in zip(grad.split(rows), product.split(rows), strict=True):
-                own.add_(added)
+            rows = CPU_ROWS_AT_ONCE if grad.is_cpu else len(grad)
+            for own, part in zip(grad.split(rows), gradient.T.split(rows), strict=True):
+                own.add_(_matmul(part, x.T))
         return _matmul(gradient, weight.T) if ctx.needs_input_grad[0] else None, None, None

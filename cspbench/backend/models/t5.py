@@ -234,7 +234,7 @@ class T5(Backbone):
         if self.hardware.device.type != "cpu":
             return super().questions_at_once(options)
         # Every batch ends in steps for a few long answers, so two batches share those.
-        return min(2 * options.decoding.batch_size, MAX_CPU_BEAMS // options.decoding.beams)
+        return max(1, min(2 * options.decoding.batch_size, MAX_CPU_BEAMS) // options.decoding.beams)
 
     def batches_at_once(self, options: CommonOptions) -> int:
         config, decoding, hardware = self.model.config, options.decoding, self.hardware

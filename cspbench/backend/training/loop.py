@@ -67,6 +67,7 @@ def fit(
                     point = state.epoch, state.steps, loss, state.lr, norm, scores.get(state)
                     state.curve.append(point)
                     runtime.report_epoch(stage, point)
+    optimizers.clear()  # Their moments are twice the size of the weights.
     results = [state.finish() for state in states]
     # An objective of the method's own may raise the rows' loss on purpose, as unlearning does.
     fell = first_loss is not None and last_loss is not None and last_loss < first_loss
