@@ -1,4 +1,4 @@
-"""What repairing names adds to the final answers of runs: `python benchmarks/repair.py`.
+"""What repairing names and snapping values add to the final answers of runs: `python benchmarks/repair.py`.
 
 A run keeps only its best beam, so this leaves out what choosing among beams adds.
 The runs' data must have been imported.
@@ -13,8 +13,8 @@ from cspbench.data.gold import GoldLoader
 from cspbench.records.store import find_runs
 from cspbench.report import labels
 from cspbench.sql import Scorer
-from cspbench.sql.checking.repair import first_runnable
 from cspbench.sql.checking.validation import compile_error
+from cspbench.sql.language import Sql
 
 
 def accuracy(verdicts, score):
@@ -44,7 +44,7 @@ def main():
             tasks = [task.test for task in gold.rows(result).tasks.values()]
             before = {x.id: x.pred for x in folder.predictions(len(tasks) - 1)}
             started = time.process_time()
-            after = {x.id: first_runnable(x.database, [before[x.id]]) for t in tasks for x in t}
+            after = {x.id: Sql().choose_answer(x, [before[x.id]]) for t in tasks for x in t}
             cost = 1000 * (time.process_time() - started) / len(after)
             pairs = zip(figures(scorer, tasks, before), figures(scorer, tasks, after), strict=True)
             cells = " | ".join(f"{round(old, 1)} to {round(new, 1)}" for old, new in pairs)

@@ -32,6 +32,8 @@ class Language:
     """One sentence on what each score asks, for reports. A score may have none."""
     version: ClassVar[int] = 1
     """Raise it when a score or a model's text changes, so that older runs are not reused."""
+    check_version: ClassVar[int] = 1
+    """Raise it when `choose_answer` changes, so that runs with `decoding.check` are not reused."""
     instruction: ClassVar[str] = "Write the meaning representation of this question.\n"
     """What a decoder-only model reads before each input."""
     answer_label: ClassVar[str] = "Answer"

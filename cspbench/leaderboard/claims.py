@@ -14,7 +14,7 @@ from cspbench.options import flatten, resolve
 from cspbench.plugins import installed
 from cspbench.records.result import Result, Tuning
 from cspbench.report import labels
-from cspbench.report.metadata import added, is_withdrawn
+from cspbench.report.metadata import added, is_checked, is_withdrawn
 from cspbench.scoring.scorer import require_score
 from cspbench.values.settings import CommonOptions
 from cspbench.values.stream import InputStyle
@@ -46,7 +46,8 @@ def _check_settings(result: Result) -> None:
     if not (style := next((x for x in get_args(InputStyle) if x == result.input), None)):
         raise unknown("input", result.input, get_args(InputStyle))
     input_versions = installed().language(result.language).input_versions(style)
-    if extra := result.versions.keys() - {"backend", "scoring", *input_versions}:
+    used = {"backend", "scoring", *input_versions, *(["check"] if is_checked(result) else [])}
+    if extra := result.versions.keys() - used:
         raise UserError(f"Its versions have {min(extra)!r}, which {style} input does not use.")
     if result.model in (recipe.model for recipe in RECIPES.values()):
         require(result, {"family": "t5"}, "its model")

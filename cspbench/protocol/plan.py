@@ -166,6 +166,7 @@ def make_plan(config: Config) -> RunPlan:
             "backend": backend.VERSION,
             "scoring": language.version,
             **language.input_versions(style),
+            **({"check": language.check_version} if options.decoding.check else {}),
         },
     )
     return RunPlan(config, method, language, options, model, llm, ordered, setup, trackers)

@@ -63,9 +63,10 @@ class Sql(Language):
         return lacks_table(example, count, limit)
 
     def choose_answer(self, question: Question, beams: Sequence[str]) -> str:
-        from cspbench.sql.checking.repair import first_runnable  # rapidfuzz is slow to import.
+        from cspbench.sql.checking import repair, snapping  # rapidfuzz is slow to import.
 
-        return first_runnable(question.database, beams)
+        runnable = repair.first_runnable(question.database, beams)
+        return snapping.snap_values(question.database, question.text, runnable)
 
     def check_tasks(self, stream: str, tasks: Iterable[Splits]) -> None:
         def parses(row: Example) -> bool:

@@ -86,9 +86,9 @@ class Decoding(Settings):
     max_tokens: int = Field(default=256, ge=1, le=MAX_TOKENS)
     """The most tokens of an answer. Unless set, a run raises it to hold every training target."""
     batch_size: PositiveInt = 128
-    """Questions in a batch. A T5 on a CPU counts beams instead: twice this many, and at most 256."""
+    """Questions in a batch. A T5 on a CPU takes twice this many beams instead, and at most 256."""
     check: bool = False
-    """Whether the language checks the beams. SQL takes the best that compiles, or repairs one."""
+    """Whether the language checks the beams. SQL takes the best that compiles, and repairs it."""
 
 
 STANDARD = Training(lr=1e-3, batch_size=16, epochs=16, first_check=12, check_every=2, dropout=False)

@@ -57,7 +57,7 @@ def ask(
     ] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
     check: Annotated[
-        bool, Option(help="Prefer a beam that SQLite accepts, and else repair its names.")
+        bool, Option(help="Prefer a beam that SQLite accepts, and repair its names and values.")
     ] = True,
 ) -> None:
     """Ask a trained run a question, and print its answer. SQL is also executed.

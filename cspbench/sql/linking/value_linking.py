@@ -48,7 +48,7 @@ def mentioned_cells(path: Path, question: str) -> Mapping[QualifiedColumn, list[
 
 @lru_cache(2**17)
 def _mentioned(database: int, question: str) -> Mapping[QualifiedColumn, list[str]]:
-    words = _key(question).split()
+    words = normalised(question).split()
     found: set[tuple[str, str, str, str]] = set()
     lookup = f"""SELECT key, table_name, column_name, value FROM cells
         WHERE database = {database} AND key IN ({", ".join("?" * MAX_WORDS)})"""
@@ -83,14 +83,15 @@ def _indexed(path: Path, changed: tuple[int, ...]) -> int:
         for column, values in _read(path).items()
         for value in values
         # A small number is in too many columns to say anything.
-        if (key := _key(value)) and not (key.isdigit() and len(key) <= MIN_LOOSE_MATCH)
+        if (key := normalised(value)) and not (key.isdigit() and len(key) <= MIN_LOOSE_MATCH)
     )
     with _index() as index:
         index.executemany("INSERT INTO cells VALUES (?, ?, ?, ?, ?)", cells)
     return number
 
 
-def _key(text: str) -> str:
+def normalised(text: str) -> str:
+    """Return the text's words without case, punctuation or plurals."""
     return _PLURAL.sub("", " ".join(WORD.findall(text.casefold())))
 
 
