@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 
 from cspbench.leaderboard import replication
@@ -37,9 +38,16 @@ rows are extra training data that the method wrote itself. A tuned row uses the 
 [`cspbench tune`](../docs/experiments.md#tune-a-method) chose on dev rows. Any other row uses the
 defaults, except for the options that its table names."""
 ABLATIONS = "Each method's main row is in bold, above its runs with other options."
+ON_A_CPU = """\
+These runs use t5-small and the [`small` recipe](../docs/runs.md#recipes), so `make leaderboard` can
+repeat them on a laptop. A method that is not tuned takes the learning rate of
+[its nearest relative](../docs/leaderboard.md#make-leaderboard) that is."""
 GAPS = """\
-This table splits each miss into two parts. "In learning" is the gap on a task just after it was
-learned, and "In forgetting" is the gap that opens while later tasks are learned.
+This table splits each miss in two ways. "In learning" is the gap on a task just after it was
+learned, and "In forgetting" is the gap that opens while later tasks are learned. The last two
+columns give the gap on the tasks from Spider and on those from WikiSQL. The paper has no figures by
+task, so these two are rough estimates from ACC_a and ACC_w, in which one point moves them by up to
+three.
 [How our runs differ from the paper's](../docs/methods.md#against-the-published-baselines)."""
 REPLICATION = f"""\
 This table sets our runs beside Tables 1 and 5 of the APEX paper, "Discarding the Crutches". Here
@@ -58,6 +66,12 @@ def page(board: Path) -> str:
     def tables(some: Sequence[Group], pick: Callable[[Group], list[AggregatedRow]]) -> list[str]:
         return [x for group in some for x in _table(comparison, group, pick(group), said)]
 
+    small = [group for group in groups[1:] if group.setup.recipe == "small"]
+    on_a_cpu = [
+        block
+        for group in small
+        for block in (*tables([group], _main_rows), *_agreement(group, groups[0]))
+    ]
     changes = tables(groups, _with_variants)
     left_out = [reason.replace(f"{board}{os.sep}", "") for reason in comparison.left_out]
     picture = (
@@ -65,7 +79,8 @@ def page(board: Path) -> str:
     )
     sections = {
         "Methods": picture + tables(groups[:1], _main_rows) + _warning(found),
-        "Other streams and orders": tables(groups[1:], _main_rows),
+        "Methods on a CPU": on_a_cpu and [ON_A_CPU, *on_a_cpu],
+        "Other streams and orders": tables([x for x in groups[1:] if x not in small], _main_rows),
         "Ablations and other settings": changes and [ABLATIONS, *changes],
         "Ours against the paper": list(_against_the_paper(found, said)),
         "Withdrawn records": tables(groups, _withdrawn),
@@ -138,6 +153,26 @@ def _tuned(row: AggregatedRow) -> str:
     return "yes" if row.is_tuned else "no"
 
 
+def _agreement(small: Group, full: Group) -> Iterator[str]:
+    """Say how many pairs of methods the two tables put in the same order."""
+    if (small.setup.stream, small.setup.order) != (full.setup.stream, full.setup.order):
+        return
+    here, there = (
+        {x.title: x.metric("em", "acc_a").mean or 0 for x in _main_rows(group)}
+        for group in (small, full)
+    )
+    shared = sorted(here.keys() & there.keys(), key=lambda title: (-here[title], title))
+    if not (pairs := list(combinations(shared, 2))):
+        return
+    swapped = [f"{a} is below {b}" for a, b in pairs if there[a] < there[b]]
+    yield escaped(
+        f"{len(shared)} of these methods also have a record with {full.setup.model}. By EM, "
+        f"the two tables put {len(pairs) - len(swapped)} of their {len(pairs)} "
+        f"{labels.plural('pair', len(pairs))} in the same order."
+        + (f" With the larger model, {labels.listed(swapped)}." if swapped else "")
+    )
+
+
 def _warning(found: Replication) -> list[str]:
     missed = sorted({pair.ours.title for pair in found.pairs if pair.is_miss})
     link = "[miss the paper's figures](#ours-against-the-paper)"
@@ -156,9 +191,10 @@ def _against_the_paper(found: Replication, said: Sequence[str]) -> Iterator[str]
     yield grid(["Method", "Setting", "Tuned", "Result"], [OURS, paper, gap], lines)
     yield from map(escaped, footnotes.numbered())
     if misses := [pair for pair in pairs if pair.is_miss]:
-        lines = [[*_names(x), *map(signed, (x.gap(), *x.parts))] for x in misses]
+        lines = [[*_names(x), *map(signed, (x.gap(), *x.parts, *x.by_source))] for x in misses]
+        columns = [gap, "In learning", "In forgetting", "On Spider", "On WikiSQL"]
         yield from ("### Gaps that remain", GAPS)
-        yield grid(["Method", "Setting"], [gap, "In learning", "In forgetting"], lines)
+        yield grid(["Method", "Setting"], columns, lines)
     if found.not_run:
         yield "### Not yet run"
         yield "We have no run to compare with these figures from the paper."

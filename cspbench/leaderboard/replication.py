@@ -11,6 +11,8 @@ from cspbench.report.published import APEX, Quoted, quoted_beside
 
 BACKBONE = "t5-base"
 SCORE = APEX.scores["em"]
+WIKISQL_TASKS = {"combined": {1, 2, 5}}
+"""By stream. The other tasks are Spider's."""
 
 
 class PaperComparison(NamedTuple):
@@ -38,6 +40,22 @@ class PaperComparison(NamedTuple):
             return None, None
         later = round(bwt * (tasks - 1) / tasks, 1)
         return whole - later, later
+
+    @property
+    def by_source(self) -> tuple[float | None, float | None]:
+        """The gap on Spider's tasks and on WikiSQL's. The paper has no figures by task, but ACC_a
+        and ACC_w weight the two differently, which gives two equations."""
+        setup, by_task, by_row = self.ours.setup, self.gap(), self.gap("acc_w")
+        if setup.stream not in WIKISQL_TASKS:
+            return by_task, None
+        if by_task is None or by_row is None or (self.theirs and self.theirs.acc_w_note):
+            return None, None
+        sizes = zip(setup.order, setup.test_sizes, strict=True)
+        own = [size for task, size in sizes if task in WIKISQL_TASKS[setup.stream]]
+        of_tasks, of_rows = len(own) / len(setup.order), sum(own) / sum(setup.test_sizes)
+        difference = (by_task - by_row) / (of_tasks - of_rows)
+        on_spider = by_task - of_tasks * difference
+        return on_spider, on_spider + difference
 
 
 class Replication(NamedTuple):

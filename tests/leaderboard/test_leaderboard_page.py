@@ -13,6 +13,7 @@ from cspbench.leaderboard import installed_board
 from cspbench.leaderboard.page import page
 from cspbench.options import flatten, resolve
 from cspbench.plugins import installed
+from cspbench.report.published import quoted_beside
 
 RECORD = "sft-combined-cold-standard-seed0-36551484c8"
 FRONT, OTHERS, ABLATIONS = "Methods", "Other streams", "Ablations"
@@ -104,7 +105,14 @@ def test_the_ledger_has_matches_misses_and_what_is_not_run(add, tmp_path):
 def test_a_miss_is_split_into_learning_and_forgetting(add, tmp_path):
     # The paper has 39.9 and a BWT of -25.9, over seven tasks.
     add(metrics={"em_paper": {"acc_a": 29.9, "bwt": -32.9}})
-    assert table(page(tmp_path), "Gaps") == [["SFT", "combined, cold", "-10.0", "-4.0", "-6.0"]]
+    (line,) = table(page(tmp_path), "Gaps")
+    assert line[:5] == [
+        "SFT",
+        "combined, cold",
+        "-10.0",
+        "-4.0",
+        "-6.0",
+    ]
 
 
 def test_a_tuned_run_is_its_methods_row_even_where_it_scores_less(add, tuning, tmp_path):
@@ -158,3 +166,29 @@ def test_the_readme_quotes_the_page():
     rows = table(readme, "Results")
     quoted = {(name.split()[0], "synthetic rows" in has, *rest) for name, has, *rest in rows}
     assert len(quoted) > 5 and quoted <= on_the_page, "Update the README's results."
+
+
+def test_the_small_recipe_has_its_own_table_and_says_how_it_orders_the_methods(add, tmp_path):
+    for method, full, small in ("sft", 20.0, 15.0), ("emar", 40.0, 10.0), ("oracle", 60.0, 50.0):
+        add(full, method=method)
+        add(small, method=method, recipe="small", model="google-t5/t5-small")
+    add(30.0, method="emr", recipe="small", model="google-t5/t5-small")
+    text = page(tmp_path)
+    assert [x[1] for x in table(text, "Methods on a CPU")] == ["50.0", "30.0", "15.0", "10.0"]
+    assert "3 of these methods also have a record with google-t5/t5-base" in text
+    assert "put 2 of their 3 pairs in the same order" in text
+    assert len(table(text, LEDGER)) == 3 and OTHERS not in text
+
+
+def test_a_gap_is_split_between_spider_and_wikisql(add, tmp_path):
+    paper = next(x for x in quoted_beside("combined", "t5-base") if is_cold_sft(x))
+    # 10 points are lost on each of Spider's four tasks, which have 1,257 of the 1,626 rows.
+    acc_a = paper.metric("em_paper", "acc_a") - 10 * 4 / 7
+    acc_w = paper.metric("em_paper", "acc_w") - 10 * 1257 / 1626
+    add(metrics={"em_paper": {"acc_a": acc_a, "acc_w": acc_w}})
+    ((*_, spider, wikisql),) = table(page(tmp_path), "Gaps that remain")
+    assert (float(spider), float(wikisql)) == pytest.approx((-10, 0), abs=0.3)
+
+
+def is_cold_sft(quoted):
+    return (quoted.method, quoted.order_name, quoted.variant) == ("sft", "cold", "")
