@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install adapters-env demo test test-quick lint gpu
+.PHONY: install adapters-env demo test test-quick lint leaderboard gpu
 
 install: .venv/installed
 
@@ -40,6 +40,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+leaderboard: install
+	$(BIN)/python tools/leaderboard.py $(FLAGS)
 
 # Installs nothing: it runs this checkout with PYTHON if that is given, else with .venv if there
 # is one, else with python3.

@@ -1,4 +1,4 @@
-"""What repairing names and snapping values add to the final answers of runs: `python benchmarks/repair.py`.
+"""What `decoding.check` adds to the final answers of runs: `python benchmarks/repair.py`.
 
 A run keeps only its best beam, so this leaves out what choosing among beams adds.
 The runs' data must have been imported.

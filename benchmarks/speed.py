@@ -53,6 +53,7 @@ ROWS_AN_EXPERT = 46
 """The most that are routed, as `apex` ends `combined` with 1,626 test rows and 35 experts."""
 TASKS = {"combined": (4, 6)}
 """The tasks that the decoding model learns. On any other stream they are the first two."""
+PRETRAINING_ROWS = 1000
 PRETRAINING_EPOCHS = {"t5": 6, "decoder-only": 2}
 
 
@@ -160,6 +161,8 @@ class Works:
     def _trained(self):
         print("Training the model that decodes, unless it is cached.", file=sys.stderr)
         backend, rows = self.new_backend(), [row for task in self.learned for row in task.train]
+        if len(rows) > PRETRAINING_ROWS:
+            rows = sample_rows(self.learned, "train", PRETRAINING_ROWS)
         backend.runtime.disk_cache = DiskCache(work_folder())
         if epochs := self.pretraining_epochs:
             backend.train(rows, settings=self.options.backbone.but(epochs=epochs, batch_size=8))

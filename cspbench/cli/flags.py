@@ -74,7 +74,7 @@ class EachRun:
     recipe: Annotated[
         str | None,
         Option(
-            help="quick, standard or paper.",
+            help="quick, small, standard or paper.",
             show_default="the stream's",
             autocompletion=_completing(RECIPES.keys),
         ),

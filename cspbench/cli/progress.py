@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from cspbench.cli.console import err, say
+from cspbench.contract.recipes import RECIPES
 from cspbench.errors import printable
 from cspbench.protocol.observer import Observer
 from cspbench.protocol.plan import RunPlan
@@ -76,9 +77,12 @@ class Display(Observer):
             say(
                 printable(f"Note: Task {name} is partial, since its data lacks {', '.join(files)}.")
             )
-        if device == "cpu" and result.recipe != "quick":
-            self._forecast_is_due = True
-            say(f"The {result.recipe} recipe is made for a GPU. On a CPU, try --recipe quick.")
+        self._forecast_is_due = device == "cpu" and result.recipe != "quick"
+        if device == "cpu" and not RECIPES[result.recipe].rows:
+            say(
+                f"The {result.recipe} recipe is made for a GPU. "
+                "On a CPU, try --recipe quick, or --recipe small to compare methods."
+            )
 
     def task_started(self, position: int) -> None:
         self._position = position

@@ -1,4 +1,4 @@
-"""The three budgets that a run can have. Each is the same for every method."""
+"""The budgets that a run can have. Each is the same for every method."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ class Recipe:
     model: str
     rows: RowLimits | None = None
     options: Mapping[str, object] = field(default_factory=dict)
+    caps_synthetic_rows: bool = True
+    """Whether the cap on training rows also holds for the rows that a method writes itself."""
 
 
 DECODER_LR_SCALE = 0.1
@@ -42,6 +44,22 @@ RECIPES = {
             "decoding.beams": 1,
             "decoding.batch_size": 64,
         },
+    ),
+    "small": Recipe(
+        model="google-t5/t5-small",
+        rows=RowLimits(train=400, dev=100, test=250),
+        options={
+            "backbone.lr": 2e-3,
+            "backbone.batch_size": 8,
+            "backbone.epochs": 6,
+            "backbone.first_check": 6,
+            # A row costs an expert less, and it needs more steps to learn a task.
+            "expert.batch_size": 4,
+            "expert.epochs": 10,
+            "expert.first_check": 10,
+            "decoding.beams": 1,
+        },
+        caps_synthetic_rows=False,
     ),
     "standard": Recipe(model="google-t5/t5-base"),
     "paper": Recipe(

@@ -77,12 +77,13 @@ class RunPlan:
         """Return what the method may learn from at this position."""
         splits, needs = self.tasks[position], self.method.needs
         limits = row_limits(self.setup.recipe, self.config.limit)
+        is_capped = self.config.limit or RECIPES[self.setup.recipe].caps_synthetic_rows
         return Task(
             position=position,
             train=list(splits.train),
             dev=list(splits.dev),
             unlabelled=[row.question() for row in splits.unlabelled] if needs.unlabelled else [],
-            limit=limits.train if limits else None,
+            limit=limits.train if limits and is_capped else None,
         )
 
     def test_rows(self, position: int) -> TestRows:

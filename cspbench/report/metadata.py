@@ -1,5 +1,6 @@
 """Facts about one stored run, read from its record alone. No plugin has to be installed."""
 
+from cspbench.contract.recipes import RECIPES
 from cspbench.records.result import Result, Setup, Tuning
 
 ADDED = "added"
@@ -31,6 +32,11 @@ def added(result: Result) -> str:
 
 def is_checked(setup: Setup) -> bool:
     return bool(setup.options.get(CHECK))
+
+
+def is_subsample(setup: Setup) -> bool:
+    """Whether `--limit` or the recipe caps the rows of each task."""
+    return bool(setup.limit or (setup.recipe in RECIPES and RECIPES[setup.recipe].rows))
 
 
 def is_timed(result: Result) -> bool:

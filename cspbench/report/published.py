@@ -9,7 +9,7 @@ from importlib.resources import files
 from cspbench.plugins import installed
 from cspbench.records.result import Setup
 from cspbench.report.labels import METRICS, listed
-from cspbench.report.metadata import is_checked
+from cspbench.report.metadata import is_checked, is_subsample
 
 POOLED = "pooled"
 """The `order_name` of a figure that is a mean over task orders."""
@@ -127,8 +127,8 @@ def matches_paper_setting(setup: Setup) -> bool:
     """Whether a run has one of a paper's streams and orders, all its rows and no extra help."""
     if not (paper := paper_of(setup)):
         return False
-    is_cut = setup.limit or setup.epochs or setup.shots is not None or setup.partial_tasks
-    is_whole = setup.recipe != "quick" and not is_cut and setup.split == "test"
+    is_cut = setup.epochs or setup.shots is not None or setup.partial_tasks
+    is_whole = not is_subsample(setup) and not is_cut and setup.split == "test"
     is_published = setup.stream in paper.streams and setup.order_name in paper.orders
     return (
         is_whole and is_published and paper.input in (None, setup.input) and not is_checked(setup)

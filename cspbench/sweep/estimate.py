@@ -64,14 +64,19 @@ class Estimate:
 def estimate(jobs: Sequence[Job], out: Path, devices: int = 1, each: int = 1) -> Estimate:
     """Estimate for `each` jobs at once per device, from the runs in `out` and the leaderboard."""
     own, recorded = _finished(out, out / TRIALS), _finished(installed_board())
-    # Seconds on a device that was shared mean something only to whoever shared it.
-    alone = [result for result in recorded if result.environment.get("shared_device") is False]
+    # Seconds on a GPU that was shared mean something only to whoever shared it.
+    alone = [x for x in recorded if x.environment.get("shared_device") is False or _had_one_core(x)]
     time = _time(jobs, own, devices, each) or _time(jobs, alone, devices, each)
     return Estimate(len(jobs), _disk(jobs, own, recorded, out, devices * each), time)
 
 
 def _finished(*folders: Path) -> list[Result]:
     return [result for _, result in finished_runs(filter(Path.is_dir, folders), left_out=[])]
+
+
+def _had_one_core(result: Result) -> bool:
+    """Such a run takes as long beside others as it does alone."""
+    return result.environment.get("device") == "cpu" and result.environment.get("threads") == 1
 
 
 def _time(jobs: Sequence[Job], runs: list[Result], devices: int, each: int) -> TimeEstimate | None:
@@ -83,7 +88,8 @@ def _time(jobs: Sequence[Job], runs: list[Result], devices: int, each: int) -> T
     for result in runs:
         device = str(result.environment.get("device"))
         if budget(result) in budgets and (not wanted or (wanted == "cpu") == (device == "cpu")):
-            machines[device, bool(result.environment.get("shared_device"))].append(result)
+            shared = bool(result.environment.get("shared_device")) or _had_one_core(result)
+            machines[device, shared].append(result)
     if not machines:
         return None
     device, shared = max(machines, key=lambda key: (key[1] == (each > 1), len(machines[key])))

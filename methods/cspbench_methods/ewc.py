@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pydantic import NonNegativeFloat, PositiveInt
 
 from cspbench import Example, Task
-from cspbench_methods.common.shared_module import GradientOptions, SharedModule
+from cspbench_methods.common.shared_module import SFT_RECIPES, GradientOptions, SharedModule
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,7 +15,7 @@ class Ewc(SharedModule):
     """Fine-tune with a penalty for moving the weights that earlier tasks rely on."""
 
     title = "EWC"
-    recipes = {"paper": {"strength": 1.0, "normalise": False}}
+    recipes = SFT_RECIPES | {"paper": {"strength": 1.0, "normalise": False}}
     grid = {"strength": (0.001, 0.01, 0.1)}
 
     class Options(GradientOptions):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import NonNegativeFloat
 
 from cspbench import STANDARD, Adapter, Expert, Fusion, Method, Question, Task, Training
-from cspbench_methods.common.options import FrozenBackboneOptions, paper_training
+from cspbench_methods.common.options import FrozenBackboneOptions, paper_training, small_training
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +19,7 @@ class AdapterFusion(Method):
     title = "AdapterFusion"
     recipes = {
         "quick": {"fusion.batch_size": 4, "fusion.epochs": 3},
+        "small": small_training("fusion"),
         "paper": paper_training("fusion", lr=1e-4),
     }
     grid = {"fusion.lr": (1e-4, 3e-4, 1e-3)}

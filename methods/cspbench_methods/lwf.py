@@ -3,12 +3,14 @@
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from cspbench import Method, Task, Teacher
+from cspbench_methods.common.shared_module import SFT_RECIPES
 
 
 class Lwf(Method):
     """Fine-tune, and stay near what the previous model predicts on the new task's rows."""
 
     title = "LwF"
+    recipes = SFT_RECIPES
     grid = {"strength": (0.1, 0.3, 1.0)}
 
     class Options(Method.Options):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import PositiveFloat
 
 from cspbench import Method, Task
+from cspbench_methods.common.shared_module import SFT_RECIPES
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +23,7 @@ class Magmax(Method):
     """Fine-tune in turn, and answer with each weight's largest change from the pretrained model."""
 
     title = "MagMax"
+    recipes = SFT_RECIPES
     grid = {"scale": (0.5, 0.75, 1.0)}
 
     class Options(Method.Options):

@@ -3,7 +3,12 @@ from collections.abc import Sequence
 from pydantic import PositiveInt
 
 from cspbench import STANDARD, Expert, Method, Prompt, Question, Task, Training
-from cspbench_methods.common.options import PROMPT_GRID, FrozenBackboneOptions, paper_training
+from cspbench_methods.common.options import (
+    PROMPT_GRID,
+    FrozenBackboneOptions,
+    paper_training,
+    small_training,
+)
 from cspbench_methods.common.prompt_tuning import QUICK_PROMPTS
 
 
@@ -13,6 +18,7 @@ class Progprompt(Method):
     title = "ProgPrompt"
     recipes = {
         "quick": QUICK_PROMPTS | {"prompt_length": 10},
+        "small": small_training("prompt"),
         "paper": paper_training("prompt", lr=0.3),
     }
     grid = PROMPT_GRID

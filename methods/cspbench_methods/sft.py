@@ -1,6 +1,6 @@
 from cspbench import Task
 from cspbench_methods.common.options import BACKBONE_GRID
-from cspbench_methods.common.shared_module import SharedModule
+from cspbench_methods.common.shared_module import SFT_RECIPES, SharedModule
 from cspbench_methods.warmup import PAPER_WARMUP, WarmupOptions, synthesise
 
 
@@ -8,7 +8,7 @@ class Sft(SharedModule):
     """Fine-tune on each task in turn, and do nothing about forgetting."""
 
     title = "SFT"
-    recipes = {"paper": PAPER_WARMUP}
+    recipes = SFT_RECIPES | {"paper": PAPER_WARMUP}
     grid = BACKBONE_GRID
 
     class Options(SharedModule.Options, WarmupOptions):

@@ -28,7 +28,7 @@ from cspbench.values.settings import CommonOptions
 
 LONG_TARGET = 512
 """On a CPU, a row with a longer target than this is a micro-batch of its own."""
-CPU_PASS, TARGET_COST = 2816, 4
+CPU_PASS, TARGET_COST = 2304, 4
 """The size of a micro-batch on a CPU, in source tokens. A target token counts as several."""
 CPU_PASS_TARGETS = 440
 """About the most target tokens of one. Its logits then stay under the 32 MB that malloc reuses."""

@@ -18,7 +18,7 @@ from cspbench.report.analysis.comparison import Comparison, edited_databases
 from cspbench.report.analysis.coverage import coverage
 from cspbench.report.analysis.groups import Group
 from cspbench.report.analysis.paper_gaps import TOLERANCE, gap_to_paper
-from cspbench.report.metadata import depends_on_databases, is_sql
+from cspbench.report.metadata import depends_on_databases, is_sql, is_subsample
 
 MAX_NAMES = 3
 WHY_UNRANKED = {
@@ -163,7 +163,7 @@ def caveats(
 ) -> list[str]:
     """Return the notes on a table that shows these rows, and is ranked by its first group."""
     setup, found = groups[0].setup, []
-    if setup.limit or setup.recipe == "quick":
+    if is_subsample(setup):
         size = f"{sum(setup.test_sizes)} {setup.split} rows"
         found.append(f"A subsample with {size}, not to be read as a full-size result.")
     found += [*on_rows(setup), *groups[0].notes, *_on_same_title(groups[0], comparison)]

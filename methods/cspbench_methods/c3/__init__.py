@@ -52,6 +52,13 @@ class C3(Method):
             "teacher.first_check": 5,
             "teacher.check_every": 1,
         },
+        "small": {
+            **PROMPT_RECIPES["small"],
+            "teacher.lr": 2e-3,
+            "teacher.batch_size": 8,
+            "teacher.epochs": 6,
+            "teacher.first_check": 6,
+        },
         "paper": {
             **PROMPT_RECIPES["paper"],
             "demonstrations": 1,

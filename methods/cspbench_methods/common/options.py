@@ -12,6 +12,11 @@ EXPERT_GRID = {"expert.lr": (1e-3, 3e-3, 6e-3)}
 PROMPT_GRID = {"prompt.lr": (0.3, 1.0, 3.0)}
 
 
+def small_training(option: str) -> dict[str, object]:
+    """Return recipe entries that train `option` for as many steps as `small` gives an expert."""
+    return {f"{option}.batch_size": 4, f"{option}.epochs": 10, f"{option}.first_check": 10}
+
+
 def paper_training(option: str, **changes: object) -> dict[str, object]:
     """Return recipe entries that train `option` as APEX's code trains a LoRA, with `changes`."""
     schedule = {"epochs": 300, "first_check": 52, "check_every": 1, "patience": 31}

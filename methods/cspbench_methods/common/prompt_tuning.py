@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import PositiveInt
 
 from cspbench import STANDARD, Expert, Prompt, Task, Training
-from cspbench_methods.common.options import FrozenBackboneOptions, paper_training
+from cspbench_methods.common.options import FrozenBackboneOptions, paper_training, small_training
 
 if TYPE_CHECKING:
     from cspbench.backend.model import Backend
@@ -30,6 +30,7 @@ QUICK_PROMPTS: dict[str, object] = {
 }
 PROMPT_RECIPES: dict[str, dict[str, object]] = {
     "quick": QUICK_PROMPTS,
+    "small": small_training("prompt"),
     "paper": {
         "joint_optimizer": "adafactor",
         **paper_training(

@@ -8,9 +8,14 @@ from pydantic import model_validator
 from cspbench import Example, Expert, Method, Question, Task, Training
 from cspbench_methods.common.options import PetOptions
 
+SFT_RECIPES: dict[str, dict[str, object]] = {"small": {"backbone.later_lr": 3e-4}}
+"""The rate that tuning `sft` chose, for the methods that also fine-tune with no replay."""
+
 
 class SharedModule(Method):
     """The base of `sft`, `ewc` and the other methods whose `pet` is "full" by default."""
+
+    recipes = SFT_RECIPES
 
     class Options(PetOptions):
         # Restores `later_lr`, which `ExpertOptions` leaves out.

@@ -12,6 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from cspbench import Batch, Lesson, Method, Step, Task
 from cspbench_methods.common.options import BACKBONE_GRID
+from cspbench_methods.common.shared_module import SFT_RECIPES
 from cspbench_methods.dg_maml.domains import DomainKind, Domains, find_domains
 from cspbench_methods.dg_maml.episodes import Strategy, episode, target_probs
 
@@ -23,7 +24,7 @@ class DgMaml(Method):
     """Fine-tune so that a step on one domain of a task also helps another."""
 
     title = "DG-MAML"
-    recipes = {
+    recipes = SFT_RECIPES | {
         "quick": {"backbone.batch_size": 4, "backbone.epochs": 8, "backbone.first_check": 6},
         "standard": {"backbone.batch_size": 12},
         "paper": {

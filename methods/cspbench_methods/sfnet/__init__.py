@@ -45,6 +45,7 @@ class Sfnet(Replay):
             "backbone.epochs": 8,
             "backbone.first_check": 6,
         },
+        "small": {"teacher_epochs": 6, "self_training_epochs": 6},
         "paper": {
             "teacher_epochs": 20,
             "self_training_epochs": 15,
