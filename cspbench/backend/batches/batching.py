@@ -12,7 +12,7 @@ MAX_LENGTH_RATIO, SHORT_SOURCE = 2, 48
 """On a CPU, a sub-batch's longest source is at most this times its shortest, or a short source."""
 CPU_SOURCE_TOKENS, CPU_TARGET_TOKENS = 6144, 480
 """The limits for a sub-batch on a CPU. Its tensors then stay under 32 MB, which malloc reuses."""
-CPU_BATCH_TOKENS = 40_000
+CPU_BATCH_TOKENS = 28_000
 """The most source tokens of a batch on a CPU, whose keys and values would set the peak memory."""
 MAX_EXPERTS = 64
 """The limit for one batch, since every token goes through each, and the bank copies them."""

@@ -18,6 +18,7 @@ from cspbench.backend.models.backbone import Backbone, Network
 from cspbench.backend.models.flat import FlatReader, FlatWeights
 from cspbench.backend.models.prepacked import PrepackedReader
 from cspbench.backend.peft.bank import ExpertBank, prompt_length
+from cspbench.backend.process import release_freed_memory
 from cspbench.backend.runtime import Runtime
 from cspbench.errors import UserError
 from cspbench.files import digest
@@ -122,6 +123,8 @@ class ModelRunner:
         size = self.backbone.questions_at_once(self.runtime.options)
         # An answer that loops would keep each batch going alone, so such answers are made together.
         leave = size // ROWS_PER_STRAGGLER if self._on_cpu and len(requests) > 2 * size else 0
+        if self._on_cpu and len(requests) > size // 2:
+            release_freed_memory()  # What training freed is in pieces too small for a KV cache.
         found = self._search(requests, activity, leave)
         if left := [index for index, beams in found.items() if not beams]:
             again = self._search([requests[index] for index in left], None, 0)
