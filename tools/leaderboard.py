@@ -12,6 +12,7 @@ from cspbench.cli.commands.leaderboard import add
 from cspbench.cli.console import say
 from cspbench.cli.dispatch import Dispatch
 from cspbench.plugins import installed
+from cspbench.records.result import Tuning
 from cspbench.sweep import Grid, Job, Search
 from cspbench.sweep.grid import Planner
 from cspbench.sweep.tuning import recording
@@ -51,7 +52,7 @@ def make_records(common: Config, methods: Sequence[str], board: Path, *, dry_run
         return sweep_display.summarise(planned)
 
     dispatch.make(trials)
-    tunings = {}
+    tunings: dict[Job, Tuning] = {}
     for search in searches:
         sweep_display.show_trials(search)
         tunings |= dict.fromkeys(search.finals([common.seed]), search.choose())

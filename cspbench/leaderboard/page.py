@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 
 from cspbench.leaderboard import replication
@@ -61,12 +61,13 @@ def page(board: Path) -> str:
     comparison = compare([board])
     groups = sorted(comparison.groups, key=_prominence)
     found = replication.compare_with_paper([row for group in groups for row in group.rows])
-    said = common_warnings([entry for group in comparison.groups for entry in group.entries], ())
+    small = [group for group in groups[1:] if group.setup.recipe == "small"]
+    said = common_warnings([entry for x in groups if x not in small for entry in x.entries], ())
 
     def tables(some: Sequence[Group], pick: Callable[[Group], list[AggregatedRow]]) -> list[str]:
-        return [x for group in some for x in _table(comparison, group, pick(group), said)]
+        found = (_table(comparison, x, pick(x), () if x in small else said) for x in some)
+        return list(chain(*found))
 
-    small = [group for group in groups[1:] if group.setup.recipe == "small"]
     on_a_cpu = [
         block
         for group in small
@@ -87,7 +88,8 @@ def page(board: Path) -> str:
         "Left out": [f"- {escaped(reason)}" for reason in left_out],
     }
     blocks = [x for title, own in sections.items() if own for x in (f"## {title}", *own)]
-    of_all = [escaped(" ".join(["True of every record here:", *said]))] if said else []
+    which = "but those of the small recipe" if small else "here"
+    of_all = [escaped(" ".join([f"True of every record {which}:", *said]))] if said else []
     return "\n\n".join([HEADING, *of_all, *blocks]) + "\n"
 
 

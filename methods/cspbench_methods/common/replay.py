@@ -7,12 +7,14 @@ from pydantic import PositiveInt
 from cspbench import Example, Method, Needs, Task
 from cspbench_methods.common.options import BACKBONE_GRID
 
+REPLAY_RECIPES: dict[str, dict[str, object]] = {"quick": {"memory": 4}}
+
 
 class Replay(Method):
     """The base of every method with a replay memory. Its `learn` calls `remember`."""
 
     needs = Needs(replay=True)
-    recipes = {"quick": {"memory": 4}}
+    recipes = REPLAY_RECIPES
     grid = BACKBONE_GRID
 
     class Options(Method.Options):
