@@ -44,6 +44,8 @@ class _Log:
             return
         elif event == "os.mkdir" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)):
             self.written.add(_absolute(path))
+        elif path.parent.suffix in (".dist-info", ".egg-info"):  # A library looks for its plugins.
+            return
         elif path.suffix not in (".py", ".pyc") and path.name != ":memory:":  # Hashed as code.
             weights = path.parent.glob("*.safetensors") if path.name == "config.json" else ()
             self.read |= {(file, _stamp(file)) for file in (path, *weights)}

@@ -46,7 +46,7 @@ GAPS = """\
 This table splits each miss in two ways. "In learning" is the gap on a task just after it was
 learned, and "In forgetting" is the gap that opens while later tasks are learned. The last two
 columns give the gap on the tasks from Spider and on those from WikiSQL. The paper has no figures by
-task, so these two are rough estimates from ACC_a and ACC_w, in which one point moves them by up to
+task, so these two are rough estimates from ACC_a and ACC_w, in which one point moves them by about
 three.
 [How our runs differ from the paper's](../docs/methods.md#against-the-published-baselines)."""
 REPLICATION = f"""\

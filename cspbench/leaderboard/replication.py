@@ -11,7 +11,7 @@ from cspbench.report.published import APEX, Quoted, quoted_beside
 
 BACKBONE = "t5-base"
 SCORE = APEX.scores["em"]
-WIKISQL_TASKS = {"combined": {1, 2, 5}}
+WIKISQL_TASKS = {"combined": {1, 3, 5}}
 """By stream. The other tasks are Spider's."""
 
 

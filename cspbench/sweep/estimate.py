@@ -18,6 +18,7 @@ from cspbench.leaderboard import installed_board
 from cspbench.records.result import Result, Setup
 from cspbench.records.store import TRIALS
 from cspbench.report.analysis.comparison import finished_runs
+from cspbench.report.metadata import added
 from cspbench.sweep.job import Job
 
 BYTES_PER_PREDICTION = 500
@@ -95,7 +96,9 @@ def _time(jobs: Sequence[Job], runs: list[Result], devices: int, each: int) -> T
     device, shared = max(machines, key=lambda key: (key[1] == (each > 1), len(machines[key])))
     seconds_per_task: dict[object, list[float]] = defaultdict(list)
     for result in (finished := machines[device, shared]):
-        per_task = (sum(result.phases.values()) or result.cost.seconds) / len(result.order)
+        # A record may have taken work from a cache that this machine does not have.
+        charged = result.cost.seconds if added(result) or not result.phases else 0
+        per_task = max(sum(result.phases.values()), charged) / len(result.order)
         for key in _similarity_keys(result):
             seconds_per_task[key].append(per_task)
 

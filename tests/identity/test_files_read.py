@@ -188,6 +188,13 @@ def test_outputs_and_mere_words_do_not_count(idea):
     assert run(config).result.files_read == {}
 
 
+def test_a_librarys_search_for_plugins_does_not_count(idea):
+    Path("other-1.0.dist-info").mkdir()
+    write("other-1.0.dist-info/entry_points.txt", "")
+    config = idea(learn="open('other-1.0.dist-info/entry_points.txt').close()")
+    assert run(config).result.files_read == {}
+
+
 def test_built_in_methods_read_no_files(toy_result):
     assert toy_result("apex", epochs=1, limit=3, order=[0]).files_read == {}
 

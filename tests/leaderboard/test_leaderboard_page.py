@@ -182,9 +182,9 @@ def test_the_small_recipe_has_its_own_table_and_says_how_it_orders_the_methods(a
 
 def test_a_gap_is_split_between_spider_and_wikisql(add, tmp_path):
     paper = next(x for x in quoted_beside("combined", "t5-base") if is_cold_sft(x))
-    # 10 points are lost on each of Spider's four tasks, which have 1,257 of the 1,626 rows.
+    # 10 points are lost on each of Spider's four tasks, which have 1,201 of the 1,626 rows.
     acc_a = paper.metric("em_paper", "acc_a") - 10 * 4 / 7
-    acc_w = paper.metric("em_paper", "acc_w") - 10 * 1257 / 1626
+    acc_w = paper.metric("em_paper", "acc_w") - 10 * 1201 / 1626
     add(metrics={"em_paper": {"acc_a": acc_a, "acc_w": acc_w}})
     ((*_, spider, wikisql),) = table(page(tmp_path), "Gaps that remain")
     assert (float(spider), float(wikisql)) == pytest.approx((-10, 0), abs=0.3)

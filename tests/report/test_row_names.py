@@ -20,7 +20,8 @@ RECORDS = {
 
 def cold_start(**choices):
     groups = compare([installed_board()], **choices).groups
-    return next(x for x in groups if (x.setup.stream, x.setup.order_name) == ("combined", "cold"))
+    wanted = "combined", "cold", "standard"
+    return next(x for x in groups if (x.setup.stream, x.setup.order_name, x.setup.recipe) == wanted)
 
 
 def labels_of(group):

@@ -1,20 +1,19 @@
 """The replay memory: a number of examples for each task, or one budget for the whole stream."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from pydantic import PositiveInt
 
 from cspbench import Example, Method, Needs, Task
 from cspbench_methods.common.options import BACKBONE_GRID
 
-REPLAY_RECIPES: dict[str, dict[str, object]] = {"quick": {"memory": 4}}
-
 
 class Replay(Method):
     """The base of every method with a replay memory. Its `learn` calls `remember`."""
 
     needs = Needs(replay=True)
-    recipes = REPLAY_RECIPES
+    recipes: ClassVar[dict[str, dict[str, object]]] = {"quick": {"memory": 4}}
     grid = BACKBONE_GRID
 
     class Options(Method.Options):
