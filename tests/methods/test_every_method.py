@@ -74,6 +74,7 @@ def test_its_own_recipes_take_effect_and_quick_is_the_shortest(name):
     resolved = {recipe: flatten(resolve(method, recipe, {})) for recipe in RECIPES}
     for recipe, own in method.recipes.items():
         assert {key: resolved[recipe][key] for key in own} == own
+    del resolved["small"]  # It has fewer epochs, of ten times the rows.
     for key in (key for key in resolved["quick"] if key.endswith((".epochs", "_epochs"))):
         assert resolved["quick"][key] == min(values[key] for values in resolved.values()), key
 
