@@ -98,8 +98,9 @@ def test_few_shot_runs_have_their_own_table(add, tmp_path):
 
 def test_a_pooled_difference_is_the_mean_of_each_orders_difference():
     choices = {"methods": ["apex", "sft"], "variants": False}
+    records = sorted(installed_board().glob("*-standard-*"))
     together, apart = (
-        View(compare([installed_board()], pool_orders=x, **choices), against="sft", score="em")
+        View(compare(records, pool_orders=x, **choices), against="sft", score="em")
         for x in (True, False)
     )
     ((group, (_, rows)),) = together.differences.items()
