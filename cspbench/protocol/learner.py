@@ -191,7 +191,7 @@ class Learner:
         )
         snapshot.add("answering", self._answering)
         snapshot.add("rebuilds", not all(map(snapshot.holds, self._searched)))
-        self._searched, runtime.usage = [], ModelUsage()  # They may hold the last use of a model.
+        self._searched, runtime.usage = [], ModelUsage()  # Frees any model that only these hold.
         snapshot.add("cost", asdict(self._cost))
         snapshot.add("memo", runtime.row_cache.current)
         snapshot.add("truncated", runtime.truncated)

@@ -79,7 +79,7 @@ class Task:
     unlabelled: list[Question]
     """Empty unless the method declares `Needs(unlabelled=True)`."""
     limit: int | None = None
-    """The run's cap on a task's training rows. A method that makes rows caps them likewise."""
+    """The most rows that a method may write for this task, if the run caps them."""
 
 
 @dataclass(frozen=True, kw_only=True)
