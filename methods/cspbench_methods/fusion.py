@@ -19,7 +19,7 @@ class AdapterFusion(Method):
     title = "AdapterFusion"
     recipes = {
         "quick": {"fusion.batch_size": 4, "fusion.epochs": 3},
-        "small": small_training("fusion"),
+        "small": small_training("fusion") | {"expert.lr": 1e-3},  # The rate of `l2p`.
         "paper": paper_training("fusion", lr=1e-4),
     }
     grid = {"fusion.lr": (1e-4, 3e-4, 1e-3)}

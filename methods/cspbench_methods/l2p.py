@@ -18,6 +18,7 @@ class L2p(Method):
 
     title = "L2P"
     recipes = {
+        "small": {"expert.lr": 1e-3},  # Chosen on dev rows.
         "paper": {
             "backbone.batch_size": 12,
             "backbone.first_check": 71,
@@ -27,7 +28,7 @@ class L2p(Method):
             "expert.first_check": 51,
             "expert.patience": 21,
             "expert.restart_optimizer": True,
-        }
+        },
     }
     grid = EXPERT_GRID
 

@@ -9,6 +9,7 @@ class Soup(Method):
     """One module for each task, and their average for every question."""
 
     title = "Soup"
+    recipes = {"small": {"expert.lr": 1e-3}}  # The rate that tuning `l2p` chose.
     grid = EXPERT_GRID
 
     class Options(PetOptions):
