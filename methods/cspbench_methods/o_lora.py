@@ -18,7 +18,11 @@ class OLora(Method):
 
     name = "o-lora"
     title = "O-LoRA"
-    recipes = {"quick": {"expert.lr": 1e-3}}
+    recipes = {
+        "quick": {"expert.lr": 1e-3},
+        # With the paper's values, t5-small barely learns a Spider task.
+        "small": {"expert.lr": 3e-3, "orthogonality": 0.005},
+    }
     grid = {"expert.lr": (3e-4, 1e-3, 3e-3)}
 
     class Options(ExpertOptions):

@@ -34,7 +34,10 @@ class Sapt(Method):
     """One LoRA and key for each task. A learned attention over the keys mixes all the LoRAs."""
 
     title = "SAPT"
-    recipes = {"quick": {"expert.lr": 1e-3, "generator.batch_size": 2, "pseudo_inputs": 16}}
+    recipes = {
+        "quick": {"expert.lr": 1e-3, "generator.batch_size": 2, "pseudo_inputs": 16},
+        "small": {"expert.lr": 3e-3},  # The rate of `o-lora`, whose LoRAs are the same.
+    }
     grid = {"expert.lr": (3e-4, 1e-3, 3e-3)}
 
     class Options(ExpertOptions):
