@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat
 
@@ -20,10 +20,10 @@ TIES_DENSITY = 0.2
 
 
 class Magmax(Method):
-    """Fine-tune in turn, and answer with each weight's largest change from the pretrained model."""
+    """Fine-tune in turn, and answer with each weight's largest change so far."""
 
     title = "MagMax"
-    recipes = SFT_RECIPES
+    recipes = {"small": SFT_RECIPES["small"] | {"base": "first_task", "scale": 0.75}}
     grid = {"scale": (0.5, 0.75, 1.0)}
 
     class Options(Method.Options):
@@ -34,10 +34,15 @@ class Magmax(Method):
         averages the changes that are in their task's top 20% and have the sign of their sum."""
         scale: PositiveFloat | None = None
         """The factor on the merged task vector. By default 0.5, or 0.55 for "ties"."""
+        base: Literal["pretrained", "first_task"] = "pretrained"
+        """The model that task vectors start from. "first_task" keeps all that the first task
+        taught, which helps if the pretrained model cannot parse at all."""
 
     class State(Method.State):
         tuned: Backend
         """The model that is fine-tuned task after task. `self.backend` is the merged one."""
+        first_weights: Tensor | None = None
+        """The weights after the first task, if they are the `base`."""
         largest: Tensor
         sums: Tensor
         counts: Tensor
@@ -52,10 +57,13 @@ class Magmax(Method):
             state.tuned = self.backend.copy()
         state.tuned.train(task.train, task.dev)
 
-        pretrained = flat_weights(self.backend.untouched())
+        if first and options.base == "first_task":
+            state.first_weights = flat_weights(state.tuned)
+        if (base := state.first_weights) is None:
+            base = flat_weights(self.backend.untouched())
         merge = self.by_magnitude if options.merge == "max" else self.by_ties
-        delta = merge(flat_weights(state.tuned) - pretrained, first)
-        merged = pretrained.add_(delta, alpha=options.scale or SCALES[options.merge])
+        delta = merge(flat_weights(state.tuned) - base, first)
+        merged = base.add(delta, alpha=options.scale or SCALES[options.merge])
         weights = self.backend.parameters()
         pieces = zip(weights, merged.split([x.numel() for x in weights.values()]), strict=True)
         self.backend.load({name: piece.view_as(weights[name]) for name, piece in pieces})
@@ -76,6 +84,11 @@ class Magmax(Method):
         positive, negative = state.sums / state.counts.clamp(min=1)
         merged: Tensor = positive.where(state.sums.sum(0) >= 0, negative)
         return merged
+
+    @staticmethod
+    def migrate(state: dict[str, Any]) -> dict[str, Any]:
+        """Read a state that was saved before `base` was an option."""
+        return {"first_weights": None} | state
 
 
 def flat_weights(model: Backend) -> Tensor:

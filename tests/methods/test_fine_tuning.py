@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from cspbench.testing import TOY
 from cspbench_methods.a_gem import dot
-from cspbench_methods.magmax import flat_weights
+from cspbench_methods.magmax import Magmax, flat_weights
 
 
 def test_lwf_keeps_the_previous_models_predictions_on_the_new_tasks_rows(toy_steps):
@@ -63,3 +63,20 @@ def test_magmax_answers_with_a_merge_of_the_models_that_sft_goes_through(toy_ste
         pretrained = flat_weights(sft.backend.untouched())
         changes.append(flat_weights(sft.backend) - pretrained)
         assert_close(flat_weights(magmax.backend), pretrained + merged(torch.stack(changes)))
+
+
+def test_magmax_can_measure_its_changes_from_the_model_after_the_first_task(toy_steps):
+    weights = []
+    steps = (
+        toy_steps("magmax", epochs=2, options={"base": "first_task"}),
+        toy_steps("sft", epochs=2),
+    )
+    for magmax, sft in zip(*steps, strict=True):
+        weights.append(flat_weights(sft.backend))
+        changes = torch.stack(weights) - weights[0]
+        assert_close(flat_weights(magmax.backend), weights[0] + by_magnitude(changes))
+
+
+def test_a_magmax_state_from_before_it_had_a_base_still_opens():
+    saved = dict.fromkeys(["tuned", "largest", "sums", "counts"])
+    assert Magmax.migrate(saved) == vars(Magmax.State())
