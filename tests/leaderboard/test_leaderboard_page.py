@@ -168,6 +168,16 @@ def test_the_readme_quotes_the_page():
     assert len(quoted) > 5 and quoted <= on_the_page, "Update the README's results."
 
 
+def test_the_readme_quotes_every_method_of_the_small_recipe():
+    rows = table(page(installed_board()), "Methods on a CPU")
+    on_the_page = [
+        (name.split()[0], em, ex, bwt, tuned) for name, em, ex, _, bwt, *_, tuned in rows
+    ]
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    quoted = [(name.split()[0], *rest) for name, _, *rest in table(readme, "Results on a CPU")]
+    assert quoted == [row for row in on_the_page if row[1]], "Update the README's results."
+
+
 def test_the_small_recipe_has_its_own_table_and_says_how_it_orders_the_methods(add, tmp_path):
     for method, full, small in ("sft", 20.0, 15.0), ("emar", 40.0, 10.0), ("oracle", 60.0, 50.0):
         add(full, method=method)
