@@ -17,6 +17,7 @@ from cspbench.report import labels, run_summary
 from cspbench.report.analysis.coverage import presentable
 from cspbench.report.metadata import main_scores
 from cspbench.values.progress import Activity, Epoch
+from cspbench.values.stream import Example
 
 SECONDS_BEFORE_FORECAST = 20
 SECONDS_BETWEEN_LOG_LINES = 60
@@ -29,13 +30,19 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} seconds"
 
 
-def forecast(plan: RunPlan, position: int, seconds_per_epoch: float) -> float:
-    """Estimate the seconds of training left, from this task's speed per character of its rows.
+def forecast(
+    plan: RunPlan, position: int, examples: Sequence[Example], seconds_per_epoch: float
+) -> float:
+    """Estimate the seconds of training left, from the speed per character of `examples`.
     Methods differ in what they train, so it assumes the larger of the two limits on epochs."""
-    sizes = [sum(len(row.input) + len(row.target) for row in task.train) for task in plan.tasks]
     epochs = max(plan.options.backbone.epochs, plan.options.expert.epochs)
     epochs = min(epochs, plan.config.epochs or epochs)
-    return seconds_per_epoch * epochs * sum(sizes[position:]) / sizes[position]
+    later = sum(_characters(task.train) for task in plan.tasks[position + 1 :])
+    return seconds_per_epoch * epochs * (1 + later / _characters(examples))
+
+
+def _characters(examples: Sequence[Example]) -> int:
+    return sum(len(row.input) + len(row.target) for row in examples)
 
 
 def _losses(epochs: Sequence[Epoch]) -> Iterator[str]:
@@ -63,6 +70,7 @@ class Display(Observer):
         self._position = 0
         self._forecast_is_due = False
         self._started = time.monotonic()
+        self._examples: Sequence[Example] = ()
         self._epochs: list[Epoch] = []
 
     def run_started(self, plan: RunPlan, result: Result, folder: Path) -> None:
@@ -92,6 +100,9 @@ class Display(Observer):
             f"task {self._plan.setup.order[position]} ({run_summary.text(task.name)}), "
             f"{len(task.train)} examples"
         )
+
+    def training_started(self, examples: Sequence[Example]) -> None:
+        self._examples = examples
 
     def epoch_finished(self, epoch: Epoch) -> None:
         self._epochs.append(epoch)
@@ -153,7 +164,7 @@ class Display(Observer):
     def _forecast(self, seconds_per_epoch: float) -> None:
         if self._forecast_is_due:
             self._forecast_is_due = False
-            seconds = forecast(self._plan, self._position, seconds_per_epoch)
+            seconds = forecast(self._plan, self._position, self._examples, seconds_per_epoch)
             say(
                 f"At this pace the run will take roughly {duration(seconds)}. "
                 "--recipe quick takes minutes."

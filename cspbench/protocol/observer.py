@@ -8,6 +8,7 @@ from cspbench.plugins.tracker import Tracker
 from cspbench.protocol.plan import RunPlan
 from cspbench.records.result import Result
 from cspbench.values.progress import Activity, Epoch, Progress
+from cspbench.values.stream import Example
 
 
 class Observer(Progress):
@@ -32,6 +33,9 @@ class Tracking(Progress):
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self._listeners: list[Observer | Tracker] = [observer]
+
+    def training_started(self, examples: Sequence[Example]) -> None:
+        self.observer.training_started(examples)
 
     def epoch_finished(self, epoch: Epoch) -> None:
         for listener in self._listeners:

@@ -1,9 +1,11 @@
 """The progress callbacks of training and decoding. The base class ignores them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
+
+from cspbench.values.stream import Example
 
 Activity = Literal["training", "decoding", "embedding", "asking the LLM"]
 
@@ -29,6 +31,9 @@ class Epoch:
 
 
 class Progress:
+    def training_started(self, examples: Sequence[Example]) -> None:
+        """Called with the rows of one epoch, which may include rows that the method made."""
+
     def epoch_finished(self, epoch: Epoch) -> None:
         """Called after each epoch, and for each epoch of training that came from the cache."""
 

@@ -190,8 +190,10 @@ def test_a_full_size_run_on_a_cpu_forecasts_its_time(command, toy_flags, monkeyp
 
 def test_the_forecast_scales_with_the_tasks_that_remain(toy):
     plan = make_plan(toy("sft", epochs=10))
-    assert progress.forecast(plan, 0, 2.0) == pytest.approx(60)
-    assert progress.forecast(plan, 2, 2.0) == pytest.approx(20)
+    assert progress.forecast(plan, 0, plan.tasks[0].train, 2.0) == pytest.approx(60)
+    assert progress.forecast(plan, 2, plan.tasks[2].train, 2.0) == pytest.approx(20)
+    with_synthetic_rows = plan.tasks[0].train * 5
+    assert progress.forecast(plan, 0, with_synthetic_rows, 10.0) == pytest.approx(100 + 40)
 
 
 def in_new_process(code, **environment):

@@ -34,6 +34,7 @@ def fit(
     optimizers: dict[TrainState, Optimizer] = {}
     before = collapse.probe(states, objective.row_losses)
     first_loss = last_loss = None
+    runtime.progress.training_started([row for state in states for row in state.examples])
     with (
         explaining_memory(f"{names.settings}.batch_size", settings.batch_size),
         runtime.progress.working("training", max(state.epochs for state in states)) as advance,
