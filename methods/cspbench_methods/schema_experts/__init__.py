@@ -83,7 +83,7 @@ class SchemaExperts(Method):
     Options = SchemaExpertsOptions
     recipes = {
         "quick": {"expert.lr": 1e-3, "expert.batch_size": 8, "expert.epochs": 3},
-        "small": {"expert.epochs": 4},
+        "small": {"backbone.later_lr": 1e-3, "expert.epochs": 4},
         "paper": PAPER_WARMUP,
     }
     grid = BACKBONE_GRID
