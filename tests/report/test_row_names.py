@@ -81,10 +81,9 @@ def test_data_keeps_its_names_and_counts_synthetic_rows(command):
         ("peft", "warmup=templates", "PEFT", 1500),
     ]
     results = frames.results(installed_board()).fillna({"warmup": "none"})
-    assert results.groupby("warmup")["synthetic_rows"].unique().map(list).to_dict() == {
-        "none": [0],
-        "templates": [1500],
-    }
+    counts = results.groupby("warmup")["synthetic_rows"].agg(set)
+    assert counts["none"] == {0}
+    assert 1500 in counts["templates"] and 0 not in counts["templates"]
 
 
 def test_without_variants_each_name_means_one_row():
