@@ -8,7 +8,7 @@ import platform
 from functools import cache
 from pathlib import Path
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 """glibc's numbers for these settings of `mallopt`."""
 CACHED_MATMUL_SHAPES = 512
 """Each takes up to 1 MB. Training uses about 650 shapes, and seldom needs the rarest."""
@@ -26,6 +26,7 @@ def avoid_page_faults() -> None:
     if glibc := _glibc():
         glibc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # The most that it allows.
         glibc.mallopt(M_TRIM_THRESHOLD, 2**30)
+        glibc.mallopt(M_ARENA_MAX, 1)  # Another thread's arena would give its memory back.
 
 
 def release_freed_memory() -> None:

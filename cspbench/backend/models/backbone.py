@@ -76,6 +76,8 @@ class Backbone(PeftTargets):
     """A transformers model, which holds the weights, with its tokenizer."""
 
     network_class: Callable[..., Network[Any, Any]]
+    is_thread_safe = False
+    """Whether two threads can each run a pass at the same time."""
     transposed: Sequence[str] = ()
     """The linear layers whose matrices the checkpoint stores transposed, as GPT-2's does."""
     unused_weights: Mapping[str, Tensor] = {}

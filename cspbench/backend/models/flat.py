@@ -85,6 +85,10 @@ class FlatGrads:
             if buffer.is_cpu or buffer.dtype != torch.bfloat16:
                 buffer.zero_()
 
+    def add(self, other: "FlatGrads") -> None:
+        self._matrices += other._matrices
+        self._rest += other._rest
+
     def blocks(self) -> list[ParameterBlock]:
         """Return the trained parameters, in as few contiguous blocks as possible."""
         weights, end, blocks = self._weights, self._weights.matrices_end, []

@@ -191,6 +191,7 @@ class T5Network(Network[PackedBatch, T5Attentions]):
 
 class T5(Backbone):
     network_class = T5Network
+    is_thread_safe = True
 
     def pack(self, rows: Sequence[TokenizedRow], kernels: Kernels | None = None) -> PackedBatch:
         return PackedBatch(rows, kernels or self.hardware.kernels, self.hardware.device)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,13 @@ from cspbench.backend.batches.packing import (
     round_up,
 )
 from cspbench.backend.inference.runner import ModelRunner
+from cspbench.backend.kernels.cpu import CpuKernels
 from cspbench.backend.models.backbone import Backbone, Network
 from cspbench.backend.models.flat import FlatGrads, FlatReader, FlatWeights
 from cspbench.backend.models.prepacked import PrepackedReader
 from cspbench.backend.peft import layouts
 from cspbench.backend.peft.bank import ExpertBank
+from cspbench.backend.training import threads
 from cspbench.backend.training.distillation import Distillation
 from cspbench.backend.training.mixture import Mixture
 from cspbench.values.experts import Expert
@@ -34,6 +36,8 @@ CAPTURE_COST_IN_TOKENS = 30_000
 """A tighter shape gets its own graph once padding has cost as much time as a capture does."""
 MAX_CACHED_STEPS = 4
 """How many kinds of step keep their CUDA graphs and gradient buffers on the GPU."""
+MIN_PARALLEL_MICRO_BATCHES = 3
+"""With fewer, a second gradient buffer costs a CPU as much time as the second worker saves."""
 
 
 def add_gradients(
@@ -95,6 +99,7 @@ class TrainStep:
         bf16 = self.uses_graphs or (hardware.device.type == "cpu" and not fp32_grads)
         self.backbone_grads = None if frozen else FlatGrads(weights, bf16=hardware.bf16 and bf16)
         self._prepacked: FlatReader | None = None
+        self._fp32_grads = fp32_grads
 
     def prepack(self) -> None:
         """Speed up the many steps to come, in which the backbone stays frozen."""
@@ -138,6 +143,9 @@ class TrainStep:
         if self.uses_graphs:
             self._replay(rows)
             return self._loss
+        if self.backbone_grads and self._is_data_parallel(rows, code):
+            self._compute_in_halves(rows, self.backbone_grads)
+            return self._loss
         # The teacher runs only for the micro-batches that it teaches.
         groups = ([row for row in rows if row.distilled == taught] for taught in (False, True))
         parts = (part for group in groups if group for part in self._backbone.parts(group))
@@ -147,6 +155,40 @@ class TrainStep:
         else:
             self._compute(batches, code)
         return self._loss
+
+    def _is_data_parallel(self, rows: Sequence[TokenizedRow], code: MethodCode) -> bool:
+        """Return whether this is plain fine-tuning on a CPU, with enough rows for two workers.
+
+        Dropout's random numbers, and whatever a method's code records, would depend on timing.
+        """
+        backbone = self._backbone
+        extras = self._experts, self._dropout, self._distillation, backbone.attached, any(code)
+        return (
+            isinstance(self._kernels, CpuKernels)
+            and backbone.is_thread_safe
+            and threads.can_halve()
+            and not any(extras)
+            and len(backbone.parts(rows)) >= MIN_PARALLEL_MICRO_BATCHES
+        )
+
+    def _compute_in_halves(self, rows: Sequence[TokenizedRow], grads: FlatGrads) -> None:
+        """Give every other row by length to a second step, and add its gradient to `grads`."""
+        backbone, other = self._backbone, self._second_step
+        rows = sorted(rows, key=lambda row: len(row.source))
+        first, second = (
+            [backbone.pack(part, self._kernels) for part in backbone.parts(half)]
+            for half in (rows[::2], rows[1::2])
+        )
+        threads.run_both(partial(self._compute, first), partial(other._compute, second))
+        self._loss += other._loss
+        assert other.backbone_grads
+        grads.add(other.backbone_grads)
+
+    @cached_property
+    def _second_step(self) -> "TrainStep":
+        return TrainStep(
+            self._backbone, self._weights, (), frozen=False, dropout=0, fp32_grads=self._fp32_grads
+        )
 
     def _compute_mixed(
         self,
