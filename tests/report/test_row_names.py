@@ -82,8 +82,7 @@ def test_data_keeps_its_names_and_counts_synthetic_rows(command):
     ]
     results = frames.results(installed_board()).fillna({"warmup": "none"})
     counts = results.groupby("warmup")["synthetic_rows"].agg(set)
-    assert counts["none"] == {0}
-    assert 1500 in counts["templates"] and 0 not in counts["templates"]
+    assert counts.to_dict() == {"none": {0}, "templates": {1500, 3300}}
 
 
 def test_without_variants_each_name_means_one_row():
